@@ -1,0 +1,94 @@
+"""The distribution of a policy's action, for a batch of observations."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from spar.arrays import Array
+
+
+class Distribution(Protocol):
+    def mode(self) -> Array:
+        """The action without exploration."""
+
+    def sample(self, rng: np.random.Generator) -> Array: ...
+
+    def log_prob(self, actions: Array) -> Array:
+        """Of each row's action, exactly as it is served."""
+
+
+@dataclass
+class Gaussian:
+    """Noise around a mean, then cut to the limits. With a scale of zero it is the mean alone."""
+
+    mean: Array
+    scale: float
+    low: Array
+    high: Array
+
+    def mode(self) -> Array:
+        return self._limited(self.mean)
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        if not self.scale:
+            return self.mode()
+        return self._limited(self.mean + self.scale * rng.standard_normal(self.mean.shape))
+
+    def log_prob(self, actions: Array) -> Array:
+        """A density inside the limits, and at a limit the probability of the whole tail beyond it."""
+        from scipy.special import log_ndtr
+
+        z = (actions.astype(np.float64) - self.mean) / self.scale
+        each = -0.5 * z**2 - np.log(self.scale * np.sqrt(2 * np.pi))
+        for at_limit, sign in ((actions == self.low, 1), (actions == self.high, -1)):
+            each[at_limit] = log_ndtr(sign * z[at_limit])
+        each[(actions < self.low) | (actions > self.high)] = -np.inf
+        return np.asarray(each.sum(axis=tuple(range(1, each.ndim))))
+
+    def _limited(self, actions: Array) -> Array:
+        return np.asarray(np.minimum(np.maximum(actions, self.low), self.high), self.mean.dtype)
+
+
+@dataclass
+class EpsilonGreedy:
+    """The best action, or with probability epsilon any action. With epsilon zero it is greedy."""
+
+    best: Array
+    epsilon: float
+    choices: int
+
+    def mode(self) -> Array:
+        return self.best
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        if not self.epsilon:
+            return self.best
+        count = len(self.best)
+        return np.where(rng.random(count) < self.epsilon, rng.integers(self.choices, size=count), self.best)
+
+    def log_prob(self, actions: Array) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.asarray(np.log(self.epsilon / self.choices + (1 - self.epsilon) * (actions == self.best)))
+
+
+@dataclass
+class Softmax:
+    logits: Array
+    temperature: float
+
+    def mode(self) -> Array:
+        return np.asarray(self.logits.argmax(axis=1))
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        return np.asarray((self._log_probs + rng.gumbel(size=self.logits.shape)).argmax(axis=1))
+
+    def log_prob(self, actions: Array) -> Array:
+        return np.asarray(self._log_probs[np.arange(len(actions)), actions])
+
+    @cached_property
+    def _log_probs(self) -> Array:
+        scaled = self.logits.astype(np.float64) / self.temperature
+        scaled -= scaled.max(axis=1, keepdims=True)
+        return np.asarray(scaled - np.log(np.exp(scaled).sum(axis=1, keepdims=True)))

@@ -1,0 +1,36 @@
+"""One episode, wherever it came from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from spar.arrays import Array
+from spar.task import Task
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    observations: Array
+    """The observation at which each action was taken."""
+    actions: Array
+    rewards: Array
+    """NaN where a reward never came."""
+    final_observation: Array | None = None
+    terminated: bool = False
+    """Whether it reached a terminal state, as opposed to running out of time."""
+    whole: bool = True
+    """False if it was cut off, abandoned, or passed from one version to another."""
+    log_probs: Array | None = None
+    version: int | None = None
+    context: str | None = None
+    flagged: bool = False
+    """Whether its source reported the declared bad event."""
+    ended_at: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def total(self, task: Task) -> float:
+        """The return, as the task defines it."""
+        rewards = self.rewards[: task.horizon]
+        return float(rewards @ task.gamma ** np.arange(len(rewards), dtype=np.float64))

@@ -1,0 +1,38 @@
+"""Every message meant for a user travels in one of these."""
+
+from importlib.util import find_spec
+
+
+class SparError(Exception):
+    """Something that the user can act on. Commands print it without a traceback."""
+
+    exit_code = 1
+
+
+class Refused(SparError):
+    """A well-formed request that the rules do not allow."""
+
+
+class BadInput(SparError, ValueError):
+    """A file, setting or argument that spar cannot use."""
+
+    exit_code = 2
+
+
+class SimulatorFault(SparError):
+    """The simulator crashed, hung or returned nonsense, so nothing can be concluded."""
+
+    exit_code = 3
+
+
+def require_extra(module: str, extra: str, otherwise: str = "") -> None:
+    if find_spec(module) is None:
+        raise BadInput(
+            f"This needs {module}, which is not installed. "
+            f"Install spar's `{extra}` extra: pip install '.[{extra}]' in spar's folder. {otherwise}".strip()
+        )
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

@@ -1,0 +1,87 @@
+"""The ledger's first format."""
+
+from alembic import op
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "head",
+        Column("workspace", Text, primary_key=True),
+        Column("incumbent", Integer, nullable=False),
+        Column("paused", Boolean, nullable=False),
+        Column("floor_id", Integer),
+        Column("trials", Integer, nullable=False),
+        Column("risk_budget", Double),
+        Column("risk_spent", Double, nullable=False),
+        Column("next_seed", BigInteger, nullable=False),
+    )
+    op.create_table(
+        "versions",
+        Column("number", Integer, primary_key=True, autoincrement=False),
+        Column("digest", Text, nullable=False),
+        Column("state", Text, nullable=False),
+        Column("origin", Text, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("reason", Text, nullable=False),
+        Column("screened_against", Integer),
+        Column("trial", Integer),
+        Column("source", Text),
+        Column("rule", Text),
+        Column("floor_id", Integer),
+        Column("floor", Double),
+        Column("verdict", Text),
+        Column("lower_bound", Double),
+        Column("fallback", Integer),
+        Column("switch", Text),
+        Column("rung_of", Integer),
+        Column("tau", Double),
+    )
+    op.create_table(
+        "floors",
+        Column("id", Integer, primary_key=True, autoincrement=False),
+        Column("value", Double, nullable=False),
+        Column("basis", Text, nullable=False),
+        Column("setting", Double),
+        Column("terms", JSON, nullable=False),
+        Column("calibration", JSON),
+    )
+    op.create_table(
+        "trials",
+        Column("number", Integer, primary_key=True, autoincrement=False),
+        Column("purpose", Text, nullable=False),
+        Column("version", Integer, nullable=False, index=True),
+        Column("delta", Double, nullable=False),
+        Column("first_seed", BigInteger, nullable=False),
+        Column("started_at", Double, nullable=False),
+        Column("claim", JSON, nullable=False),
+        Column("result", JSON),
+    )
+    op.create_table(
+        "evidence",
+        Column("trial", Integer, primary_key=True),
+        Column("first_episode", Integer, primary_key=True),
+        Column("outcomes", LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "audit_events",
+        Column("id", Integer, primary_key=True, autoincrement=False),
+        Column("time", Text, nullable=False),
+        Column("kind", Text, nullable=False),
+        Column("actor", Text, nullable=False),
+        Column("version", Integer),
+        Column("deployed", Integer, nullable=False),
+        Column("reason", Text, nullable=False),
+        Column("writes", Text, nullable=False),
+        Column("previous_hash", Text, nullable=False),
+        Column("hash", Text, nullable=False),
+    )
+    op.create_table(
+        "leases",
+        Column("role", Text, primary_key=True),
+        Column("holder", Text, nullable=False),
+        Column("expires_at", Double, nullable=False),
+    )

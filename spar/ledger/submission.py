@@ -1,0 +1,20 @@
+"""The rule for taking in a candidate, which the trainer and the controller share."""
+
+from spar.errors import Refused
+from spar.ledger.records import Change, Stage, State, Version
+
+
+def submit(state: State, now: float, *, digest: str, origin: str, parent: int | None = None) -> Change | None:
+    """A new candidate, unless this policy already is one. `parent` is the version that it was trained from."""
+    if digest in state.revoked:
+        number = state.revoked[digest]
+        raise Refused(f"This policy is version {number}, which is revoked. `spar clear {number}` lifts that.")
+    if parent is not None and not state.may_serve(parent):
+        raise Refused(f"This policy was trained from version {parent}, which has been revoked.")
+    if digest == state.incumbent.digest:
+        raise Refused(f"This policy is already deployed, as version {state.head.incumbent}.")
+    if any(candidate.digest == digest for candidate in state.candidates):
+        return None
+    number = len(state.versions) + 1
+    version = Version(number=number, digest=digest, state=Stage.SCREENING, origin=origin, created_at=now)
+    return Change("submitted", number, origin, (version,))

@@ -1,0 +1,232 @@
+"""Settings: `spar.toml`, overridden by variables such as `SPAR_GATE__DELTA`."""
+
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from spar.errors import BadInput
+from spar.record import Record
+from spar.task import Requirements, Task, Terms
+
+ExplorationKind = Literal["none", "gaussian", "epsilon_greedy", "softmax"]
+BoundKind = Literal["betting", "hoeffding"]
+Estimator = Literal["doubly_robust", "importance_sampling"]
+Source = Literal["shadow", "off_policy", "canary"]
+Switch = Literal["hard", "polyak", "trust_region"]
+
+
+class PolicySettings(Record):
+    """How a submitted graph becomes a policy. Versions that already exist keep what they were given."""
+
+    output: str | None = None
+    """The graph's output that holds the action, where it has several."""
+    exploration: ExplorationKind = "none"
+    """Randomness in served actions. Off-policy evaluation needs it; the certificate covers it."""
+    exploration_scale: float = Field(0.1, gt=0)
+    """The Gaussian's standard deviation, epsilon, or the softmax's temperature."""
+
+
+class GateSettings(Record):
+    """What a candidate must show, and how the evidence is drawn."""
+
+    floor: float | None = None
+    """A declared floor. Unset, it is calibrated: the better of version 1 and the data set, less epsilon."""
+    epsilon: Annotated[float, Field(ge=0)] | Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")] = "5%"
+    """The slack under the baseline: a return, or a percentage of the baseline's magnitude."""
+    delta: float = Field(0.05, gt=0, lt=1)
+    """The risk of any false certificate over the workspace's life. Once spent on, it can only be lowered."""
+    certifications: int | None = Field(None, ge=1)
+    """Split the risk evenly over this many certifications and calibrations. Unset, there is no last one."""
+    bound: BoundKind = "betting"
+    """The confidence bound."""
+    evidence: Source | None = None
+    """Unset: shadow with a simulator, off_policy without. A canary serves an uncertified policy."""
+    estimator: Estimator = "doubly_robust"
+    """The off-policy estimator."""
+    max_episodes: int | None = Field(None, ge=1, le=100_000_000)
+    """Episodes after which a verdict is inconclusive. Unset: 2,000, or 1,000,000 off-policy."""
+    screening_steps: int = Field(40_000, ge=1)
+    """Steps that screening may use to tell a candidate from the incumbent."""
+    calibration_seconds: float = Field(30, gt=0)
+    """How long a calibration may draw episodes."""
+    workers: int | None = Field(None, ge=1, le=256)
+    """Processes for shadow rollouts. Unset: one for each core, up to 8."""
+    simulators_per_worker: int = Field(16, ge=1, le=1024)
+    """Episodes that a worker runs side by side. Use 1 for a simulator that cannot share a process."""
+    episode_seconds: float = Field(60, gt=0)
+    """A simulator that takes longer than this for an episode counts as hung."""
+    canary_share: float = Field(0.05, gt=0, le=0.5)
+    """The most of new live episodes that a canary gets."""
+    recovery: bool = False
+    """While the incumbent is under the floor, admit candidates that are certified to beat it."""
+    rising_floor: bool = False
+    """Raise the floor to each promoted version's lower bound, less epsilon."""
+
+    def slack(self, baseline: float) -> float:
+        """Epsilon as a return."""
+        if isinstance(self.epsilon, str):
+            return abs(baseline) * float(self.epsilon[:-1]) / 100
+        return self.epsilon
+
+    def episode_budget(self, source: str) -> int:
+        return self.max_episodes or (1_000_000 if source == "off_policy" else 2000)
+
+
+class PromotionSettings(Record):
+    """What happens to a candidate that has passed."""
+
+    approval: Literal["operator", "automatic"] = "operator"
+    """Who approves it."""
+    switch: Switch = "hard"
+    """At once, or by a ladder of mixed policies that are each certified."""
+    rungs: tuple[Annotated[float, Field(gt=0, le=1)], ...] = (0.25, 0.5, 1.0)
+    """The candidate's share in each rung of a Polyak switch."""
+    radius: float = Field(0.1, gt=0)
+    """How far one rung of a trust-region switch may move the actions on recent live observations."""
+
+    @field_validator("rungs")
+    @classmethod
+    def _climbing(cls, rungs: tuple[float, ...]) -> tuple[float, ...]:
+        if list(rungs) != sorted(set(rungs)) or rungs[-1:] != (1,):
+            raise ValueError("rungs must rise, and end at 1")
+        return rungs
+
+
+class ServerSettings(Record):
+    """The policy server."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Any other than loopback needs a token."""
+    port: int = Field(8000, ge=1, le=65535)
+    """The port to listen on."""
+    token: SecretStr | None = Field(None, min_length=16)
+    """The bearer token that clients must send. Prefer the variable SPAR_SERVER__TOKEN to this file."""
+    episode_timeout: float = Field(600, gt=0)
+    """Seconds of silence after which an episode counts as abandoned."""
+
+
+class TrainingSettings(Record):
+    """The background trainer."""
+
+    dataset: Path | None = None
+    """An offline data set in D4RL's HDF5 layout."""
+    reset: Literal["lora", "head"] = "lora"
+    """Train LoRA adapters and the head, or a fresh head. The encoder's own weights stay frozen."""
+    lora_rank: int = Field(16, ge=1)
+    """The rank of each adapter."""
+    anchor_weight: float = Field(0.1, ge=0)
+    """The penalty on the squared distance from the incumbent's action."""
+    offline_share: float = Field(0.5, ge=0, le=1)
+    """The share of each batch from the data set and older episodes; the rest is from recent ones."""
+    updates_per_step: float = Field(1.5, gt=0)
+    """Updates for each new step of experience."""
+    simulator_steps: int = Field(100_000, ge=0)
+    """Steps that the learner may explore in the simulator, each time the trainer starts."""
+    checkpoint_updates: int = Field(5000, ge=1)
+    """Updates between candidates."""
+    pretraining_updates: int = Field(20_000, ge=1)
+    """Updates that make a first policy from the data set."""
+    replay_steps: int = Field(1_000_000, ge=1000)
+    """The most steps that replay holds."""
+    hidden_size: int = Field(64, ge=4)
+    """The width of the critics, and of a pretrained policy."""
+    batch_size: int = Field(128, ge=2)
+    """Transitions in each update."""
+    learning_rate: float = Field(3e-4, gt=0)
+    """Adam's step size."""
+    discount: float = Field(0.99, ge=0, lt=1)
+    """The critics' discount. It has no bearing on certificates."""
+    threads: int = Field(1, ge=1)
+    """Threads for torch."""
+    seed: int = Field(0, ge=0)
+    """The trainer's random seed."""
+
+
+class RegistrySettings(Record):
+    """The MLflow registry that mirrors the ledger."""
+
+    uri: str | None = None
+    """A tracking URI. MLFLOW_TRACKING_URI overrides it. Unset, the store is embedded in the workspace."""
+    model: str = Field("policy", pattern=r"^[\w. -]{1,200}$")
+    """The registered model's name."""
+
+
+class Settings(Record):
+    format: Literal[1] = 1
+    task: Task = Task()
+    policy: PolicySettings = PolicySettings()
+    gate: GateSettings = GateSettings()
+    requirements: Requirements = Requirements()
+    promotion: PromotionSettings = PromotionSettings()
+    server: ServerSettings = ServerSettings()
+    training: TrainingSettings = TrainingSettings()
+    registry: RegistrySettings = RegistrySettings()
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            return cls.layered(stored, from_environment())
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError, BadInput) as error:
+            raise BadInput(f"Bad setting in {path} or a SPAR_ variable: {error}") from None
+
+    @classmethod
+    def layered(cls, *layers: dict[str, Any]) -> Self:
+        """Later layers win, setting by setting. None leaves a setting alone."""
+        merged: dict[str, Any] = {}
+        for layer in layers:
+            for name, section in layer.items():
+                if isinstance(section, dict) and isinstance(merged.get(name, {}), dict):
+                    given = {key: value for key, value in section.items() if value is not None}
+                    merged[name] = merged.get(name, {}) | given
+                else:
+                    merged[name] = section
+        return cls.checked(**merged)
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(task=self.task, requirements=self.requirements)
+
+    @property
+    def source(self) -> Source:
+        return self.gate.evidence or ("shadow" if self.task.env else "off_policy")
+
+    def sections(self) -> Iterator[tuple[str, Record]]:
+        return ((name, section) for name, section in self if isinstance(section, Record))
+
+    def commented(self) -> str:
+        """The text of a `spar.toml` in which defaults stand as comments."""
+        import tomlkit
+
+        def line(key: str, value: object) -> str:
+            if isinstance(value, dict):
+                table = tomlkit.inline_table()
+                table.update(value)
+                value = table
+            return f"{key} = {'' if value is None else tomlkit.item(value).as_string()}".rstrip()
+
+        lines = ["# A variable such as SPAR_GATE__DELTA overrides a setting here.", "format = 1"]
+        for name, section in self.sections():
+            lines += ["", f"# {section.__doc__}", f"[{name}]"]
+            for key, value in section.model_dump(mode="json").items():
+                field = type(section).model_fields[key]
+                given = getattr(section, key)
+                secret = isinstance(given, SecretStr)
+                prefix = "# " if secret or given == field.default else ""
+                lines += ["", f"# {field.description}", prefix + line(key, None if secret else value)]
+        return "\n".join(lines) + "\n"
+
+
+class _Environment(Settings, BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SPAR_", env_nested_delimiter="__")
+
+
+def from_environment() -> dict[str, Any]:
+    try:
+        return EnvSettingsSource(_Environment)()
+    except SettingsError as error:
+        raise BadInput(str(error)) from None

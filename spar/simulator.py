@@ -1,0 +1,142 @@
+"""Simulators, and running a policy in them."""
+
+import importlib
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from spar.arrays import Array
+from spar.episodes import Episode
+from spar.errors import BadInput, SimulatorFault, first_line, require_extra
+from spar.policy import Spaces
+from spar.runner import Runner
+from spar.task import Task
+
+Env = gymnasium.Env[Any, Any]
+
+
+def make_env(task: Task, folder: Path) -> Env:
+    """A `module:factory` is looked for on the path, then in `folder` and in the current directory."""
+    if task.env is None:
+        raise BadInput("This needs a simulator: give --env, or task.env in spar.toml.")
+    module, _, name = task.env.rpartition(":")
+    if module:
+        sys.path += [place for place in (str(folder), str(Path.cwd())) if place not in sys.path]
+    elif name in gymnasium.registry and "mujoco" in str(gymnasium.registry[name].entry_point):
+        require_extra("mujoco", "mujoco")
+    try:
+        if module and name.isidentifier():
+            env: Env = getattr(importlib.import_module(module), name)(**task.env_kwargs)
+            return env
+        return gymnasium.make(task.env, max_episode_steps=task.horizon, disable_env_checker=True, **task.env_kwargs)
+    except Exception as error:
+        raise BadInput(f"Cannot make the task {task.env}: {first_line(error)}") from None
+
+
+def spaces_of(task: Task, folder: Path) -> Spaces:
+    env = make_env(task, folder)
+    if not hasattr(env, "observation_space") or not hasattr(env, "action_space"):
+        raise BadInput(f"{task.env} must make a Gymnasium environment, and made a {type(env).__name__}.")
+    observations, actions = env.observation_space, env.action_space
+    env.close()
+    if observations.shape is None:
+        raise BadInput(f"{task.env} must observe one array; wrap it in gymnasium.wrappers.FlattenObservation.")
+    if isinstance(actions, gymnasium.spaces.Discrete) and actions.start == 0:
+        return Spaces(observation_shape=observations.shape, choices=int(actions.n))
+    if not isinstance(actions, gymnasium.spaces.Box):
+        raise BadInput(f"{task.env} must take a Box action, or a Discrete one counted from 0, not {actions}.")
+    widest = np.finfo(np.float32).max
+    low, high = (np.clip(limit, -widest, widest).ravel().tolist() for limit in (actions.low, actions.high))
+    return Spaces(observation_shape=observations.shape, action_shape=actions.shape, low=low, high=high)
+
+
+@dataclass(slots=True)
+class _Run:
+    env: Env
+    observation: Any
+    context: str | None
+    rewards: list[float] = field(default_factory=list)
+    observations: list[Array] = field(default_factory=list)
+    actions: list[Array] = field(default_factory=list)
+    terminated: bool = False
+    flagged: bool = False
+    faulted: bool = False
+
+
+class Simulators:
+    """Runs episodes side by side, so that one inference serves a step of them all."""
+
+    def __init__(self, task: Task, folder: Path, bad_event: str | None = None) -> None:
+        self._task, self._folder, self._bad_event = task, folder, bad_event
+        self._envs: list[Env] = []
+        self.saw_bad_event_key = False
+
+    def run(self, runner: Runner, seeds: Sequence[int], on_step: Callable[[], None] = lambda: None) -> list[Episode]:
+        """One episode for each seed, in their order. One that the policy's fault ended is not `whole`."""
+        while len(self._envs) < len(seeds):
+            self._envs.append(make_env(self._task, self._folder))
+            on_step()
+        try:
+            runs = [self._start(env, seed) for env, seed in zip(self._envs, seeds, strict=False)]
+            rng = np.random.default_rng([1, *seeds])  # a stream apart from the simulators' own
+            going = runs
+            while going:
+                going = self._step(runner, going, rng)
+                on_step()
+        except SimulatorFault:
+            raise
+        except Exception as error:
+            raise SimulatorFault(f"The simulator raised {type(error).__name__}: {first_line(error)}") from error
+        return [
+            Episode(
+                np.array(run.observations),
+                np.array(run.actions),
+                np.array(run.rewards),
+                final_observation=np.array(run.observation),
+                terminated=run.terminated,
+                whole=not run.faulted,
+                context=run.context,
+                flagged=run.flagged,
+            )
+            for run in runs
+        ]
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _start(self, env: Env, seed: int) -> _Run:
+        observation, info = env.reset(seed=seed)
+        return _Run(env, observation, str(info["context"]) if "context" in info else None)
+
+    def _step(self, runner: Runner, runs: list[_Run], rng: np.random.Generator) -> list[_Run]:
+        observations = np.array([run.observation for run in runs], runner.dtype)
+        if not np.isfinite(observations).all():
+            raise SimulatorFault("The simulator returned an observation that is not finite.")
+        distribution, faults = runner.distribution(observations)
+        actions = distribution.sample(rng)
+        horizon, event, going = self._task.horizon, self._bad_event, []
+        for run, observation, action, fault in zip(runs, observations, actions, faults.tolist(), strict=True):
+            if fault:
+                run.faulted = True
+                continue
+            run.observation, reward, terminated, truncated, info = run.env.step(action)
+            if not math.isfinite(reward):
+                raise SimulatorFault("The simulator returned a reward that is not finite.")
+            run.observations.append(observation)
+            run.actions.append(action)
+            run.rewards.append(float(reward))
+            if event in info:
+                self.saw_bad_event_key = True
+                run.flagged |= bool(info[event])
+            if terminated:
+                run.terminated = True
+            elif not truncated and len(run.rewards) != horizon:
+                going.append(run)
+        return going
