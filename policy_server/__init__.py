@@ -1,0 +1,1 @@
+"""Acts: serves the deployed policy over HTTP, and logs each step. `process.serve` is its entry."""
