@@ -1,0 +1,128 @@
+"""Confidence bounds that hold at every sample size. They judge numbers, and know nothing of their source.
+
+A bound is a set of bets against the hypothesis "the mean of x is at most m", for x ≥ 0. Under that
+hypothesis each bet's factor has a mean of at most 1, so by Ville's inequality the weighted average of
+their running products, the wealth, ever reaches 1/δ with probability at most δ.
+"""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from spar.arrays import Array
+
+_CELLS = 2**20
+"""Factors held in memory at once."""
+
+
+class Bound(Protocol):
+    log_weights: Array
+    """Of the bets. The weights add up to 1."""
+
+    def log_factors(self, x: Array, m: Array) -> Array:
+        """What each bet's wealth is multiplied by, along a new last axis. It must fall as m rises."""
+
+
+class Betting:
+    """Stakes the share c of its wealth on each x: the factor is 1 + c(x/m − 1). It needs no maximum.
+
+    Steady returns want c = 1. The most erratic ones in [0, 1] are coin flips, whose best bet is
+    (mean − m)/(1 − m). So the other bets are spaced logarithmically from the best bet on a coin that is
+    5% over `level`, and a thin tail of smaller ones lets any gap at all be shown in the end.
+    """
+
+    def __init__(self, level: float) -> None:
+        timid = float(np.clip(0.05 * level / max(1 - level, 1e-9), 1e-7, 0.05))
+        main = np.geomspace(0.8, timid, math.ceil(math.log(0.8 / timid) / 0.4))
+        tail = timid / 2.5 ** np.arange(1, 7)
+        self._bets = np.concatenate([[1], main, tail])
+        weights = [np.array([0.6]), np.full(len(main), 0.38 / len(main)), np.full(len(tail), 0.02 / len(tail))]
+        self.log_weights = np.log(np.concatenate(weights))
+
+    def log_factors(self, x: Array, m: Array) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.asarray(np.log1p((x / m - 1)[..., None] * self._bets))
+
+
+class Hoeffding:
+    """One bet, sized so that after `episodes` the bound is exactly mean − √(ln(1/δ) / 2n). For x in [0, 1]."""
+
+    log_weights = np.zeros(1)
+
+    def __init__(self, delta: float, episodes: int) -> None:
+        self._rate = math.sqrt(-8 * math.log(delta) / episodes)
+
+    def log_factors(self, x: Array, m: Array) -> Array:
+        return np.asarray(self._rate * (x - m) - self._rate**2 / 8)[..., None]
+
+
+class MeanTest:
+    """A running test that the mean of x is over m, at risk delta.
+
+    x may have several columns, each with its own m. The test is then that at least one is over its m.
+    """
+
+    def __init__(self, bound: Bound, m: Array, delta: float) -> None:
+        self.bound, self.m = bound, np.maximum(m, 1e-12)
+        self.threshold = -math.log(delta)
+        self.start = np.tile(bound.log_weights - math.log(len(m)), len(m))
+        self.count = 0
+        self.shown_at: int | None = None
+        """How many rows it took, once the wealth has reached 1/δ."""
+        self._log_wealth = self.start
+
+    def log_factors(self, x: Array, m: Array | None = None) -> Array:
+        """[rows, bets]. A row of NaN is not about this mean, and leaves the wealth as it is."""
+        factors = self.bound.log_factors(x, self.m if m is None else np.maximum(m, 1e-12))
+        factors[np.isnan(x)] = 0
+        return factors.reshape(len(x), len(self.start))
+
+    def add(self, x: Array) -> None:
+        if self.shown_at is None and len(x):
+            paths = self._log_wealth + np.cumsum(self.log_factors(x), axis=0)
+            self._log_wealth = paths[-1]
+            # The sum of exponentials is dear, and cannot reach the threshold unless its largest term is near.
+            near = np.flatnonzero(paths.max(axis=1) >= self.threshold - math.log(len(self.start)))
+            shown = near[log_sum(paths[near]) >= self.threshold]
+            if len(shown):
+                self.shown_at = self.count + int(shown[0]) + 1
+        self.count += len(x)
+
+    def largest_shift(self, x: Array, slope: Array, least: float, most: float) -> float:
+        """The largest s in [least, most] for which these rows show a mean over m + s × slope, else `least`."""
+        x = x[~np.isnan(x[:, 0])]
+        counts: Array = np.ones(len(x))
+        if x.shape[1] == 1:
+            values, counts = np.unique(x, return_counts=True)
+            x = values[:, None]
+        size = max(1, _CELLS // len(self.start))
+
+        def excess(shift: float) -> float:
+            m, wealth = self.m + shift * slope, self.start
+            for at in range(0, len(x), size):
+                wealth = wealth + (counts[at : at + size, None] * self.log_factors(x[at : at + size], m)).sum(axis=0)
+            return float(log_sum(wealth)) - self.threshold
+
+        # Only a shift that was seen to be shown is returned, so the search errs on the safe side.
+        shown, unshown = least, most
+        for _ in range(32):
+            middle = (shown + unshown) / 2
+            shown, unshown = (middle, unshown) if excess(middle) >= 0 else (shown, middle)
+        return shown
+
+
+def log_sum(logs: Array) -> Array:
+    """log Σ exp, over the last axis."""
+    top = logs.max(axis=-1, keepdims=True)
+    return np.asarray(top[..., 0] + np.log(np.exp(logs - top).sum(axis=-1)))
+
+
+def lower_bound(bound: Bound, x: Array, delta: float) -> float:
+    """Of the mean of x ≥ 0, up to 1."""
+    return MeanTest(bound, np.zeros(1), delta).largest_shift(x[:, None], np.ones(1), 0, 1)
+
+
+def upper_bound(bound: Bound, x: Array, delta: float) -> float:
+    """Of the mean of x ≤ 1, down to 0."""
+    return 1 - lower_bound(bound, 1 - x, delta)

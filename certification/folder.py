@@ -1,0 +1,79 @@
+"""A certificate as a folder that anyone can check: the policy, the certificate and its evidence."""
+
+import csv
+import io
+import math
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+
+from certification.certificate import Certificate
+from certification.judge import judge
+from certification.outcomes import NOTHING, OUTCOME, fingerprint
+from spar.arrays import Array
+from spar.errors import BadInput, Refused
+from spar.files import write_durably
+from spar.policy import Policy
+from spar.record import explain
+from spar.tables import read_table
+
+_COLUMNS = OUTCOME.names or ()
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInput(f"{folder} already exists. Name a new or empty folder.")
+
+
+def export(folder: Path, certificate: Certificate, evidence: Array, policy: Policy | None) -> None:
+    require_empty(folder)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([_COLUMNS, *evidence.tolist()])
+    write_durably(folder / "evidence.csv", text.getvalue().encode())
+    if policy:
+        policy.save(folder)
+    write_durably(folder / "certificate.json", certificate.model_dump_json(indent=2).encode())
+
+
+def verify(folder: Path) -> Certificate:
+    """Recompute the verdict from the folder alone. Refuses unless it is the one on the certificate."""
+    try:
+        stated = Certificate.model_validate_json((folder / "certificate.json").read_bytes())
+    except OSError:
+        raise BadInput(f"{folder} has no certificate.json.") from None
+    except ValidationError as error:
+        raise BadInput(f"{folder} holds no valid certificate: {explain(error.errors())}") from None
+    try:
+        if stated.claim.digest:
+            Policy.load(folder, stated.claim.digest)
+        evidence = _read_evidence(folder / "evidence.csv") if stated.episodes else NOTHING
+    except BadInput as error:
+        raise Refused(str(error)) from None
+    if fingerprint(evidence) != stated.evidence_sha256:
+        raise Refused("The evidence is not that of the certificate.")
+    found = judge(stated.claim, [evidence]).certificate(stated.interruption)
+    for name in ("verdict", "floor", "delta", "episodes", "mean", "lower_bound", "effective_sample_size", "findings"):
+        ours, theirs = (certificate.model_dump(include={name})[name] for certificate in (found, stated))
+        if not _same(ours, theirs):
+            raise Refused(f"The certificate gives {name} as {theirs}, and its evidence gives {ours}.")
+    return found
+
+
+def _read_evidence(path: Path) -> Array:
+    table = read_table(path, _COLUMNS)
+    evidence = np.zeros(len(table), OUTCOME)
+    for name in _COLUMNS:
+        evidence[name] = table.numbers(name)
+    return evidence
+
+
+def _same(ours: object, theirs: object) -> bool:
+    """Equal, but for the last digits, which differ between machines."""
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return math.isclose(ours, theirs, rel_tol=1e-6, abs_tol=1e-9)
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return _same(tuple(ours.values()), tuple(theirs.values()))
+    if isinstance(ours, tuple) and isinstance(theirs, tuple):
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+    return ours == theirs

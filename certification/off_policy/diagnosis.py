@@ -1,0 +1,68 @@
+"""Telling at once when logs cannot answer the question, and what would help."""
+
+import math
+
+import numpy as np
+
+from certification.bounds import Betting, MeanTest
+from certification.certificate import Claim
+from certification.off_policy.evaluator import Evaluator
+from certification.off_policy.log import Log
+from certification.projection import episodes_to_pass
+from spar.arrays import Array
+from spar.errors import BadInput, Refused
+
+_SURELY = 1e-9
+
+
+class Diagnosis:
+    def __init__(self, evaluator: Evaluator, log: Log) -> None:
+        self._log, self._discrete = log, evaluator.discrete
+        self._log_ratios = np.concatenate([np.zeros(0), *(evaluator.log_ratios(part)[0] for part in log.parts())])
+        self._ratios = np.exp(np.minimum(self._log_ratios, 100))
+
+    def check_propensities(self) -> None:
+        """With true propensities the ratios average 1 where there is support, and less where there is none."""
+        log, ratios = self._log, self._ratios
+        too_heavy = MeanTest(Betting(0.1), np.ones(1), _SURELY)
+        for part in np.array_split(ratios, len(ratios) // 4096 + 1):
+            too_heavy.add(part[:, None])
+        if too_heavy.shown_at:
+            raise BadInput(
+                f"The propensities cannot be those of the logged actions: the weights average {ratios.mean():.3g}, "
+                "and true ones average at most 1."
+            )
+        if self._discrete:
+            rarest = math.exp(np.nanmin(log.log_probs, initial=0))
+            # A ratio's variance is at most 1 / rarest, so this is five standard errors.
+            lacking = ratios.mean() < 1 - 5 / math.sqrt(len(ratios) * rarest) - 1e-6
+            lacking |= ((log.log_probs == 0) & (ratios < 1 - 1e-6)).any()
+        else:
+            lacking = not ratios.any()
+        if lacking:
+            raise Refused(
+                "The logging policy gives some of the candidate's actions no support: it never takes them, so "
+                "the logs cannot say what they earn. Log with exploration that covers them."
+            )
+
+    def out_of_reach(self, claim: Claim, pilot: Array, budget: int) -> str | None:
+        """Why no verdict can come within the budget, if the horizon is the cause.
+
+        The second moment of the weights, which divides the effective sample size, grows by a factor each step.
+        """
+        steps = float(self._log.lengths.mean())
+        if self._discrete:
+            growth = math.log(max(float(np.mean(self._ratios**2)), 1))
+        else:  # for Gaussians the same quantity is twice the divergence, which a sample measures far better
+            growth = -2 * float(np.mean(np.maximum(self._log_ratios, -100)))
+        room = math.log(max(budget / -math.log(claim.delta), 1))
+        if steps <= 1 or growth * steps <= room or episodes_to_pass(claim, pilot) <= budget:
+            return None
+        reach = int(room / growth)
+        shorter = f"a horizon of at most {reach} steps, " if reach else ""
+        return (
+            f"No verdict is within reach of {budget:,} episodes: over {steps:,.0f} steps, it takes about "
+            f"10^{growth * steps / math.log(10):.0f} logged episodes to learn as much as from one of the candidate's "
+            f"own. What would help: {shorter}a candidate closer to the logging policy, more exploration in both, "
+            "a simulator, or a canary."
+        )

@@ -1,0 +1,84 @@
+"""Logged episodes as columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import numpy as np
+
+from certification import outcomes
+from spar.arrays import Array
+from spar.episodes import Episode
+from spar.policy import Spaces
+from spar.task import Terms
+
+_STEP_COLUMNS = ("observations", "actions", "rewards", "log_probs")
+
+
+@dataclass(frozen=True)
+class Log:
+    """Episodes in start order and cut to the horizon: four columns by step, then the rest by episode."""
+
+    observations: Array
+    actions: Array
+    rewards: Array
+    log_probs: Array
+    lengths: Array
+    whole: Array
+    bad: Array
+    contexts: Array
+    versions: Array
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], spaces: Spaces, terms: Terms) -> "Log":
+        def steps(name: str, *shape: int) -> Array:
+            parts = [getattr(episode, name)[: terms.task.horizon].reshape(-1, *shape) for episode in episodes]
+            return np.concatenate([np.zeros((0, *shape)), *parts])
+
+        actions = steps("actions", *spaces.action_shape)
+        return cls(
+            steps("observations", *spaces.observation_shape),
+            actions.astype(np.int64 if spaces.choices else np.float32),
+            steps("rewards"),
+            steps("log_probs"),
+            np.array([len(episode.rewards[: terms.task.horizon]) for episode in episodes], int),
+            np.array([episode.whole for episode in episodes], bool),
+            np.array([outcomes.is_bad(episode, terms.requirements) for episode in episodes], bool),
+            np.array(outcomes.context_numbers([episode.context for episode in episodes], terms.requirements), int),
+            np.array([episode.version or 0 for episode in episodes], int),
+        )
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, episodes: slice) -> "Log":
+        first, last, _ = episodes.indices(len(self))
+        steps = slice(self._starts[first], self._starts[last])
+        return Log(*(getattr(self, f.name)[steps if f.name in _STEP_COLUMNS else episodes] for f in fields(self)))
+
+    def parts(self, cells: int = 2**15) -> Iterator["Log"]:
+        """Consecutive pieces that are small even when padded."""
+        first = 0
+        while first < len(self):
+            widths = np.maximum.accumulate(np.maximum(self.lengths[first : first + cells], 1))
+            count = max(1, int((widths * np.arange(1, len(widths) + 1) <= cells).sum()))
+            yield self[first : first + count]
+            first += count
+
+    @cached_property
+    def taken(self) -> Array:
+        """[episodes, steps]: where a step was taken."""
+        return np.asarray(np.arange(max(self.lengths.max(initial=0), 1)) < self.lengths[:, None])
+
+    @cached_property
+    def step_numbers(self) -> Array:
+        return np.asarray(np.arange(len(self.rewards)) - np.repeat(self._starts[:-1], self.lengths))
+
+    def padded(self, column: Array, fill: float) -> Array:
+        table = np.full(self.taken.shape, fill, np.float64)
+        table[self.taken] = column
+        return table
+
+    @cached_property
+    def _starts(self) -> Array:
+        return np.concatenate([[0], np.cumsum(self.lengths)])

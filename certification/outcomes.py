@@ -1,0 +1,71 @@
+"""Evidence: one row of numbers for each episode, in the order that the episodes started."""
+
+import hashlib
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+
+from spar.arrays import Array
+from spar.episodes import Episode
+from spar.task import Requirements, Terms
+
+
+class Ending(IntEnum):
+    COMPLETE = 0
+    INCOMPLETE = 1
+    """Abandoned, or a reward is missing. What is unknown is scored as the worst."""
+    POLICY_FAULT = 2
+    REWARD_OUT_OF_RANGE = 3
+
+
+OUTCOME = np.dtype(
+    [
+        ("return", "<f8"),  # as scored, and not yet capped
+        ("low", "<f8"),  # its mean is at most the candidate's mean return; it has a known minimum
+        ("high", "<f8"),  # its mean is at least the candidate's mean scored return; it has a known maximum
+        ("weight", "<f8"),  # the whole episode's importance weight; 1 if the candidate itself acted
+        ("bad", "u1"),
+        ("context", "<i4"),  # its place among the declared contexts, sorted; -1 for any other
+        ("ending", "u1"),
+        ("steps", "<i8"),
+    ]
+)
+NOTHING = np.zeros(0, OUTCOME)
+
+
+def of_returns(returns: Array, top: float) -> Array:
+    outcomes = np.zeros(len(returns), OUTCOME)
+    outcomes["return"] = returns
+    outcomes["low"] = outcomes["high"] = np.minimum(returns, top)
+    outcomes["weight"], outcomes["context"] = 1, -1
+    return outcomes
+
+
+def of_rollouts(episodes: Sequence[Episode], terms: Terms) -> Array:
+    """An episode that the policy's fault ended scores the worst return, and counts as a bad event."""
+    worst, top = terms.task.declared_range
+    outcomes = of_returns(np.array([e.total(terms.task) if e.whole else worst for e in episodes]), top)
+    outcomes["bad"] = [not episode.whole or is_bad(episode, terms.requirements) for episode in episodes]
+    outcomes["context"] = context_numbers([episode.context for episode in episodes], terms.requirements)
+    outcomes["ending"] = [Ending.COMPLETE if episode.whole else Ending.POLICY_FAULT for episode in episodes]
+    outcomes["steps"] = [len(episode) for episode in episodes]
+    return outcomes
+
+
+def is_bad(episode: Episode, requirements: Requirements) -> bool:
+    return episode.terminated if requirements.bad_event == "terminated" else episode.flagged
+
+
+def context_numbers(contexts: Sequence[str | None], requirements: Requirements) -> list[int]:
+    numbers: dict[str | None, int] = {name: at for at, name in enumerate(sorted(requirements.context_floors))}
+    return [numbers.get(context, -1) for context in contexts]
+
+
+def effective_sample_size(outcomes: Array) -> float:
+    weights = outcomes["weight"] / (outcomes["weight"].max(initial=0) or 1)
+    return float(weights.sum() ** 2 / ((weights**2).sum() or 1))
+
+
+def fingerprint(outcomes: Array) -> str:
+    return hashlib.sha256(outcomes.tobytes()).hexdigest()

@@ -1,0 +1,190 @@
+"""Where a workspace's evidence comes from. Each source screens a candidate, and then draws its evidence."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from certification.certificate import Claim
+from certification.off_policy import Evaluator, Log
+from certification.off_policy.diagnosis import Diagnosis
+from certification.off_policy.secured import secure
+from certification.outcomes import NOTHING
+from certification.screening import FEWEST_EPISODES, FEWEST_LOGGED_EPISODES, MOST_ROLLOUTS, Screening
+from certification.shadow import Shadow
+from spar import seeds
+from spar.arrays import Array
+from spar.episodes import Episode
+from spar.errors import Refused
+from spar.experience import ExperienceReader
+from spar.experience.reader import start_of_last
+from spar.ledger import Trial
+from spar.policy import Policy
+from spar.runner import Runner
+from spar.workspace import Workspace
+
+Batches = Generator[Array, None, None]
+"""Outcomes in start order. A batch is empty while there is nothing new."""
+Screened = Generator[None, None, tuple[Claim, Screening | None]]
+"""Yields while it works. Returns the claim as it is best tested, and what screening saw."""
+
+_WAIT_SECONDS = 0.1
+_RECENT_SEGMENTS = 48
+
+
+class EvidenceSource(Protocol):
+    def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened: ...
+
+    def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
+        """From episode `start` on. It is the same evidence however often the trial is resumed."""
+
+
+class Simulated:
+    def __init__(self, shadow: Shadow, screening_steps: int) -> None:
+        self._shadow, self._screening_steps = shadow, screening_steps
+        self._incumbent: dict[str, Array] = {}
+
+    def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
+        pilot, count = NOTHING, FEWEST_EPISODES
+        while True:
+            pilot = yield from self.pilot(candidate, pilot, count)
+            known = yield from self.pilot(incumbent, self._incumbent.get(incumbent.digest, NOTHING), count)
+            self._incumbent = {incumbent.digest: known}
+            screening = Screening(pilot, known["low"][:count])
+            if screening.clear or pilot["steps"].sum() * 2 > self._screening_steps or count >= MOST_ROLLOUTS:
+                return claim, screening
+            count *= 2
+
+    def pilot(self, policy: Policy, known: Array, count: int) -> Generator[None, None, Array]:
+        """Extend `known` to `count` episodes on the screening seeds."""
+        batches = [known]
+        with closing(self._shadow.outcomes(policy, seeds.SCREENING.start, range(len(known), count))) as outcomes:
+            for batch in outcomes:
+                batches.append(batch)
+                yield
+        return np.concatenate(batches)
+
+    def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
+        return self._shadow.outcomes(policy, trial.first_seed, range(start, trial.claim["max_episodes"]))
+
+
+class Live:
+    """The live episodes that a version plays itself: a canary's, or the incumbent's for a calibration."""
+
+    def __init__(self, workspace: Workspace, screener: EvidenceSource | None) -> None:
+        self._workspace, self._screener = workspace, screener
+
+    def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
+        if self._screener is None:
+            return claim, None
+        _, screening = yield from self._screener.screen(candidate, incumbent, claim)
+        return claim, screening
+
+    def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
+        task = self._workspace.settings.task
+        for log in _fresh(self._workspace, policy, trial, start, lambda episode: episode.version == trial.version):
+            yield secure(log, task).outcomes
+
+
+class OffPolicy:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._logging = logging_policies(workspace)
+
+    def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
+        """Old logs, and new ones until they say enough."""
+        require_propensities(incumbent)
+        evaluator = Evaluator(Runner(candidate), claim.terms.task, self._logging)
+        budget = self._workspace.settings.gate.screening_steps
+        recent, wanted = (RecentEpisodes(self._workspace, budget, self._workspace.ledger.state().head.incumbent), 0)
+        while True:
+            recent.update()
+            full = recent.steps >= budget and len(recent.episodes) >= FEWEST_EPISODES
+            if full or len(recent.episodes) >= max(wanted, FEWEST_LOGGED_EPISODES):
+                log = Log.of(recent.episodes, candidate.spec.spaces, claim.terms)
+                best, pilot = evaluator.prepare(claim, log)
+                if why := Diagnosis(evaluator, log).out_of_reach(best, pilot, claim.max_episodes or 1):
+                    raise Refused(why)
+                screening = Screening(pilot, np.minimum(pilot["return"], claim.terms.task.declared_range[1]))
+                if screening.clear or full:
+                    return best, screening
+                wanted = int(1.5 * len(log))
+            time.sleep(_WAIT_SECONDS)
+            yield
+
+    def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
+        claim = Claim(**trial.claim)
+        evaluator = Evaluator(Runner(policy), claim.terms.task, self._logging)
+        if claim.margin:
+            earlier = RecentEpisodes(self._workspace, self._workspace.settings.gate.screening_steps)
+            earlier.update(until=trial.started_at)
+            evaluator.fit(Log.of(earlier.episodes, policy.spec.spaces, claim.terms))
+        for log in _fresh(self._workspace, policy, trial, start, lambda _: True):
+            yield evaluator.outcomes(log, claim.margin)
+
+
+def logging_policies(workspace: Workspace) -> Callable[[int], Runner]:
+    return lru_cache(8)(lambda version: Runner(workspace.policy(version)))
+
+
+def require_propensities(incumbent: Policy) -> None:
+    if incumbent.spec.exploration == "none":
+        raise Refused(
+            "The incumbent does not explore, so its episodes have no propensities and say nothing of other "
+            "actions. Use a simulator (task.env) or a canary (gate.evidence), or start from `spar init --exploration`."
+        )
+
+
+class RecentEpisodes:
+    """The latest live episodes, up to about a number of steps."""
+
+    def __init__(self, workspace: Workspace, steps: int, version: int | None = None) -> None:
+        self.episodes: deque[Episode] = deque()
+        self.steps = 0
+        self._budget, self._version = steps, version
+        self._reader = _reader(workspace, start_of_last(workspace.experience, _RECENT_SEGMENTS), in_start_order=False)
+
+    def update(self, until: float = np.inf) -> None:
+        for episode in self._reader.poll():
+            if episode.ended_at < until and self._version in (None, episode.version):
+                self.episodes.append(episode)
+                self.steps += len(episode)
+            while len(self.episodes) > FEWEST_EPISODES and self.steps - len(self.episodes[0]) >= self._budget:
+                self.steps -= len(self.episodes.popleft())
+
+
+def _fresh(
+    workspace: Workspace, policy: Policy, trial: Trial, start: int, counts: Callable[[Episode], bool]
+) -> Generator[Log, None, None]:
+    """Episodes that began after the risk was spent: nothing that trained or screened the policy is among them."""
+    reader = _reader(workspace, trial.started_at, in_start_order=True)
+    spaces, terms = policy.spec.spaces, workspace.settings.terms
+    while True:
+        episodes, steps = [], 0
+        for episode in filter(counts, reader.poll()):
+            if start:
+                start -= 1
+                continue
+            episodes.append(episode)
+            if (steps := steps + len(episode)) > 20_000:
+                yield Log.of(episodes, spaces, terms)
+                episodes, steps = [], 0
+        yield Log.of(episodes, spaces, terms)
+        time.sleep(_WAIT_SECONDS)
+
+
+def _reader(workspace: Workspace, since: float, in_start_order: bool) -> ExperienceReader:
+    timeout, horizon = workspace.settings.server.episode_timeout, workspace.settings.task.horizon
+    return ExperienceReader(workspace.experience, timeout, since=since, horizon=horizon, in_start_order=in_start_order)
+
+
+def source_for(name: str, workspace: Workspace, shadow: Shadow) -> EvidenceSource:
+    settings = workspace.settings
+    simulated = Simulated(shadow, settings.gate.screening_steps)
+    if name == "canary":
+        return Live(workspace, simulated if settings.task.env else None)
+    return simulated if name == "shadow" else OffPolicy(workspace)
