@@ -1,0 +1,42 @@
+"""An untrained policy graph, for when the user brings none."""
+
+from itertools import pairwise
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from spar.arrays import Array
+from spar.policy import Spaces
+
+
+def blank_graph(spaces: Spaces, mean: Array, deviation: Array, hidden_size: int, rng: np.random.Generator) -> bytes:
+    """A normaliser, two hidden layers, and logits or a tanh stretched over the action limits."""
+    steps: list[tuple[str, list[Array]]] = [("Flatten", []), ("Sub", [mean]), ("Div", [deviation])]
+    outputs = spaces.choices or int(np.prod(spaces.action_shape))
+    for fan_in, fan_out in pairwise([len(mean), hidden_size, hidden_size, outputs]):
+        weight = rng.uniform(-1, 1, (fan_in, fan_out)) / np.sqrt(fan_in)
+        steps += [("Gemm", [weight, np.zeros(fan_out)]), ("Relu", [])]
+    steps.pop()
+    if spaces.low is not None and spaces.high is not None:
+        low, high = np.array(spaces.low), np.array(spaces.high)
+        if (high - low).max() < 1e6:
+            steps += [("Tanh", []), ("Mul", [(high - low) / 2]), ("Add", [(high + low) / 2])]
+
+    output = "logits" if spaces.choices else "action"
+    names = ["observation", *(f"x{index}" for index in range(1, len(steps))), output]
+    nodes, initializers = [], []
+    for (source, target), (kind, operands) in zip(pairwise(names), steps, strict=True):
+        tensors = [
+            numpy_helper.from_array(operand.astype(np.float32), f"{target}.{index}")
+            for index, operand in enumerate(operands)
+        ]
+        nodes.append(helper.make_node(kind, [source, *(tensor.name for tensor in tensors)], [target]))
+        initializers += tensors
+    first, last = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
+        for name, shape in ((names[0], spaces.observation_shape), (output, (outputs,)))
+    )
+    graph = helper.make_graph(nodes, "policy", [first], [last], initializers)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9, producer_name="spar")
+    return bytes(model.SerializeToString())
