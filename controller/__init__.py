@@ -1,0 +1,1 @@
+"""Decides: the promotion rules, the loop that applies them, the MLflow mirror and the `spar` command."""

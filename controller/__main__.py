@@ -1,0 +1,3 @@
+from controller.commands import main
+
+main()

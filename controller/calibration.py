@@ -1,0 +1,51 @@
+"""Measuring the incumbent, at a cost in risk."""
+
+import secrets
+from collections.abc import Generator
+from contextlib import closing
+
+from certification.floor import MAX_EPISODES, Calibration, calibrate
+from certification.shadow import Shadow
+from certification.sources import source_for
+from controller.acts import commit
+from controller.rules import events
+from spar.workspace import Workspace
+
+
+def seed_gap() -> int:
+    return secrets.randbelow(2**14)
+
+
+def calibrate_incumbent(
+    workspace: Workspace,
+    shadow: Shadow,
+    actor: str,
+    *,
+    set_floor: bool,
+    dataset_mean: float | None = None,
+    reason: str = "",
+) -> Generator[int, None, Calibration]:
+    """In the simulator, or without one on the live episodes that start from now. Yields the count of episodes."""
+    settings = workspace.settings
+    settings.task.declared_range  # noqa: B018  (refuse before any risk is spent)
+    simulated = settings.task.env is not None and settings.source == "shadow"
+    claim = {"source": "shadow" if simulated else "canary", "max_episodes": MAX_EPISODES}
+    state = commit(workspace, events.BeginCalibration(claim, seed_gap()), actor)
+    trial = workspace.ledger.trial(state.head.trials)
+    source = source_for(str(claim["source"]), workspace, shadow)
+    with closing(source.evidence(workspace.policy(trial.version), trial, 0)) as batches:
+        calibration = yield from calibrate(batches, trial.version, settings.task, trial.delta, settings.gate)
+    calibration = calibration.replace(dataset_mean=dataset_mean)
+    floor = calibration.floor(settings.gate) if set_floor else None
+    commit(workspace, events.Calibrated(trial, calibration.model_dump(mode="json"), floor, reason), actor)
+    return calibration
+
+
+def latest_calibration(workspace: Workspace, version: int) -> Calibration | None:
+    """Of this version, for the task as it is now."""
+    for trial in reversed(workspace.ledger.trials_of(version)):
+        if trial.purpose == "calibration" and trial.result:
+            calibration = Calibration(**trial.result)
+            if calibration.task.same_returns(workspace.settings.task):
+                return calibration
+    return None

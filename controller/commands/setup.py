@@ -1,0 +1,76 @@
+"""Commands that make a workspace."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from controller import terminal
+from controller.commands import options
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path | None, Option("--dir", help="Keep the workspace in this folder.")] = None,
+    seed: Annotated[int, Option(min=0, help="Varies the run.")] = 0,
+    seconds: Annotated[int, Option(min=1, help="How long to let it learn.")] = 200,
+    as_json: options.Json = False,
+) -> None:
+    """Watch a live Hopper policy get better, with every switch certified."""
+    from controller.commands.run import stop_on_signals
+    from controller.demo import run_demo
+
+    stop_on_signals()
+    run_demo(folder, seed, seconds, as_json)
+
+
+@app.command()
+def init(
+    policy: Annotated[Path | None, Option(help="An ONNX policy, to be version 1.")] = None,
+    dataset: Annotated[Path | None, Option(help="A D4RL data set. With no policy, one is pretrained on it.")] = None,
+    env: options.Env = None,
+    floor: options.Floor = None,
+    return_range: options.ReturnRange = None,
+    reward_range: options.RewardRange = None,
+    horizon: options.Horizon = None,
+    gamma: options.Gamma = None,
+    delta: options.Delta = None,
+    exploration: options.Exploration = None,
+    output: options.Output = None,
+    folder: options.Dir = options.HERE,
+    as_json: options.Json = False,
+) -> None:
+    """Make a workspace. Unless a floor is declared, calibrate one."""
+    from controller import status
+    from controller.commands.run import stop_on_signals
+    from controller.founding import found
+    from spar.settings import Settings, from_environment
+
+    stop_on_signals()
+    folder, dataset = folder.resolve(), dataset and dataset.resolve()
+    if dataset and dataset.is_relative_to(folder):
+        dataset = dataset.relative_to(folder)
+    flags = {
+        "task": {
+            "env": env,
+            "return_range": return_range,
+            "reward_range": reward_range,
+            "horizon": horizon,
+            "gamma": gamma,
+        },
+        "gate": {"floor": floor, "delta": delta},
+        "policy": {"output": output} | options.exploration_settings(exploration),
+        "training": {"dataset": dataset},
+    }
+    settings = Settings.layered(from_environment(), flags)
+    settings = settings.replace(task=settings.task.with_preset())
+    report = status.status(found(folder, settings, policy))
+    if as_json:
+        return terminal.emit(report)
+    terminal.say(f"Made a workspace in {folder}. Its settings are in spar.toml, and `spar up` starts it.", "")
+    if limits := settings.task.return_range:
+        terminal.say(f"Returns   from {limits[0]:g} to {limits[1]:g}. {settings.task.range_reasoning}")
+    return status.show(report)

@@ -1,0 +1,18 @@
+"""`spar demo`: the whole loop on Hopper, with the real server, trainer, gate and MLflow."""
+
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+from spar.errors import require_extra
+
+
+def run_demo(folder: Path | None, seed: int, seconds: int, as_json: bool) -> None:
+    for module, extra in (("mujoco", "mujoco"), ("torch", "train"), ("matplotlib", "train")):
+        require_extra(module, extra)
+    from controller.demo import report
+    from controller.demo.script import perform
+
+    with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="spar-demo-") as place:
+        story = perform(Path(place).resolve(), seed, seconds)
+        report.show(story, (folder or Path()) / "spar-demo.png", kept=folder is not None, as_json=as_json)

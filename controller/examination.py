@@ -1,0 +1,144 @@
+"""Taking one candidate from screening to its verdict, in steps short enough to be interrupted."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+import numpy as np
+
+from certification import risk
+from certification.certificate import Claim
+from certification.judge import Judge
+from certification.outcomes import OUTCOME
+from certification.projection import rising_target
+from certification.screening import Screening
+from certification.shadow import Shadow
+from certification.sources import EvidenceSource, source_for
+from controller.acts import CONTROLLER, commit
+from controller.calibration import calibrate_incumbent, latest_calibration, seed_gap
+from controller.rules import events, floors
+from controller.rules.trials import Overtaken
+from spar.errors import SimulatorFault, SparError
+from spar.ledger import Stage, State, Version
+from spar.ledger.database import LedgerUnavailable
+from spar.settings import Settings
+from spar.workspace import Workspace
+
+Steps = Generator[None, None, None]
+
+
+def claim_for(state: State, settings: Settings, digest: str, floor: float) -> Claim:
+    """What a candidate would be held to if its certification began now."""
+    gate, source = settings.gate, settings.source
+    return Claim.checked(
+        digest=digest,
+        terms=settings.terms,
+        floor=floor,
+        delta=risk.next_share(state.head, gate),
+        source=source,
+        bound=gate.bound,
+        max_episodes=gate.episode_budget(source),
+        estimator=gate.estimator if source == "off_policy" else None,
+        canary_share=gate.canary_share if source == "canary" else None,
+    )
+
+
+class Examiner:
+    def __init__(self, workspace: Workspace) -> None:
+        settings = workspace.settings
+        self._workspace = workspace
+        self._shadow = Shadow(settings.terms, settings.gate, workspace.folder)
+        self._sources: dict[str, EvidenceSource] = {}
+
+    def close(self) -> None:
+        self._shadow.close()
+
+    def examine(self, version: Version) -> Steps:
+        """Advance the candidate by one stage. Whatever goes wrong on the way, it does not pass."""
+        try:
+            yield from self._screen(version) if version.state is Stage.SCREENING else self._certify(version)
+        except (Overtaken, LedgerUnavailable):
+            raise
+        except SparError as error:
+            stage = Stage.INCONCLUSIVE if isinstance(error, SimulatorFault) else Stage.REFUSED
+            commit(self._workspace, events.GiveUp(version.number, stage, str(error)))
+
+    def _screen(self, version: Version) -> Steps:
+        workspace, state = self._workspace, self._workspace.ledger.state()
+        settings, against = workspace.settings, state.head.incumbent
+        source, policy = self._source(settings.source), workspace.policy(version.number)
+        if version.trial:
+            claim = Claim(**workspace.ledger.trial(version.trial).claim)
+        else:
+            claim = claim_for(state, settings, version.digest, floors.current(state, settings).value)
+        screening: Screening | None = None
+        if version.rung_of:
+            claim = self._like_its_candidate(claim, state.versions[version.rung_of])
+        else:
+            claim, screening = yield from source.screen(policy, workspace.policy(against), claim)
+        if workspace.ledger.state().head.incumbent != against:
+            raise Overtaken("The incumbent has changed.")
+
+        if version.trial:  # it has passed already, so only the comparison is in question
+            objection = screening and screening.no_better()
+        else:
+            if screening and screening.objection(claim) and not screening.no_better():
+                claim = yield from self._recovery(claim, state)
+            objection = screening and screening.objection(claim)
+        if objection:
+            commit(workspace, events.GiveUp(version.number, Stage.REFUSED, objection))
+        elif version.trial:
+            commit(workspace, events.Screened(version.number, against))
+        else:
+            if screening and settings.gate.rising_floor and claim.rule == "floor":
+                claim = rising_target(claim, screening.pilot)
+            commit(
+                workspace, events.BeginCertification(version.number, against, claim.model_dump(mode="json"), seed_gap())
+            )
+
+    def _certify(self, version: Version) -> Steps:
+        ledger = self._workspace.ledger
+        trial = ledger.trial(version.trial or 0)
+        judge, interruption = Judge(Claim(**trial.claim)), None
+        # After a crash, what was recorded stands, and the rest is drawn with the same seeds.
+        judge.add(np.frombuffer(ledger.evidence(trial.number), OUTCOME))
+        policy = self._workspace.policy(version.number)
+        try:
+            with closing(self._source(judge.claim.source).evidence(policy, trial, judge.episodes)) as batches:
+                while not judge.decision and (batch := next(batches, None)) is not None:
+                    first = judge.episodes
+                    if len(taken := judge.add(batch)):
+                        ledger.add_evidence(trial.number, first, taken.tobytes())
+                    yield
+        except SimulatorFault as fault:
+            interruption = str(fault)
+        commit(self._workspace, events.Judged(trial, judge.certificate(interruption).model_dump(mode="json")))
+
+    def _recovery(self, claim: Claim, state: State) -> Generator[None, None, Claim]:
+        """If the incumbent is shown to be under the floor, the claim that the candidate beats it."""
+        workspace = self._workspace
+        if not workspace.settings.gate.recovery:
+            return claim
+        calibration = latest_calibration(workspace, state.head.incumbent)
+        if calibration is None:
+            if state.incumbent.rule == "floor" and state.incumbent.floor_id == state.head.floor_id:
+                return claim
+            with closing(calibrate_incumbent(workspace, self._shadow, CONTROLLER, set_floor=False)) as counts:
+                for _ in counts:
+                    yield
+            raise Overtaken("The calibration spent risk.")
+        if calibration.upper_bound >= claim.floor:
+            return claim
+        return claim.replace(floor=calibration.upper_bound, rule="recovery")
+
+    def _like_its_candidate(self, claim: Claim, candidate: Version) -> Claim:
+        """A rung is not screened. It is held to its candidate's floor, with the estimator chosen for that."""
+        theirs = Claim(**self._workspace.ledger.trial(candidate.trial or 0).claim)
+        claim = claim.replace(floor=theirs.floor, rule=theirs.rule)
+        return (
+            claim.replace(estimator=theirs.estimator, margin=theirs.margin) if claim.source == theirs.source else claim
+        )
+
+    def _source(self, name: str) -> EvidenceSource:
+        if name not in self._sources:
+            self._sources[name] = source_for(name, self._workspace, self._shadow)
+        return self._sources[name]

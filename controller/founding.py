@@ -1,0 +1,93 @@
+"""Making a workspace. It is built aside and moved into place, so a failure leaves nothing behind."""
+
+import secrets
+import tempfile
+import uuid
+from pathlib import Path
+
+from certification.shadow import Shadow
+from controller import terminal
+from controller.acts import commit, operator
+from controller.calibration import calibrate_incumbent
+from controller.rules import events
+from spar import seeds
+from spar.datasets import Dataset, read_d4rl
+from spar.errors import BadInput
+from spar.graphs import read_policy
+from spar.ledger import Ledger
+from spar.policy import Policy, Spaces
+from spar.settings import Settings
+from spar.simulator import spaces_of
+from spar.workspace import LEDGER_FILE, SETTINGS_FILE, Workspace
+
+_OWN_NAMES = (SETTINGS_FILE, LEDGER_FILE)
+
+
+def require_unused(folder: Path, *also: str) -> None:
+    for taken in (folder / name for name in (*_OWN_NAMES, *also) if (folder / name).exists()):
+        raise BadInput(f"{taken} already exists. Name another folder with --dir.")
+
+
+def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspace:
+    require_unused(folder)
+    if policy_file is None and settings.training.dataset is None:
+        raise BadInput("Give a policy with --policy, or a data set to pretrain one with --dataset.")
+    task = settings.task
+    spaces = spaces_of(task, folder) if task.env else None
+    if task.env or settings.gate.floor is not None:
+        task.declared_range  # noqa: B018  (refuse before anything slow)
+    dataset = read_d4rl(folder / settings.training.dataset, task.horizon) if settings.training.dataset else None
+    if policy_file:
+        policy = read_policy(policy_file, settings.policy, spaces)
+        spaces = policy.spec.spaces
+    if dataset:
+        if spaces:
+            dataset.check_fit(spaces)
+        terminal.note(
+            f"The data set has {dataset.steps:,} steps in {len(dataset.episodes):,} episodes. "
+            f"{dataset.dropped:,} steps make no transition, for want of the next observation."
+        )
+        if policy_file is None:
+            policy = _pretrained(dataset, spaces, settings)
+
+    existing = next(place for place in (folder, *folder.parents) if place.exists())
+    with tempfile.TemporaryDirectory(dir=existing, prefix=".spar-") as draft:
+        origin = f"file {policy_file.name}" if policy_file else "pretraining"
+        _build(Path(draft), folder, settings, policy, origin, dataset.mean_return(task) if dataset else None)
+        _move(Path(draft), folder)
+    return Workspace(folder)
+
+
+def _pretrained(dataset: Dataset, spaces: Spaces | None, settings: Settings) -> Policy:
+    from training import pretrain
+
+    with terminal.progress("Pretraining", "updates", settings.training.pretraining_updates) as advance:
+        return pretrain(dataset, spaces, settings, advance)
+
+
+def _build(
+    draft: Path, folder: Path, settings: Settings, policy: Policy, origin: str, dataset_mean: float | None
+) -> None:
+    (draft / SETTINGS_FILE).write_text(settings.commented(), encoding="utf-8")
+    Ledger(draft / LEDGER_FILE).close()
+    workspace, actor = Workspace(draft), operator()
+    workspace.settings = settings
+    first_seed = seeds.EVIDENCE.start + secrets.randbelow(len(seeds.EVIDENCE))
+    commit(workspace, events.Found(uuid.uuid4().hex, workspace.policies.put(policy), origin, first_seed), actor)
+    if settings.gate.floor is not None:
+        commit(workspace, events.DeclareFloor(settings.gate.floor), actor)
+    elif settings.task.env and settings.source == "shadow":
+        with Shadow(settings.terms, settings.gate, folder) as shadow:
+            counts = calibrate_incumbent(workspace, shadow, actor, set_floor=True, dataset_mean=dataset_mean)
+            terminal.follow(counts, "Calibrating the floor", "episodes")
+    workspace.ledger.close()
+
+
+def _move(draft: Path, folder: Path) -> None:
+    """The settings go last: until they are there, the folder is not a workspace."""
+    for path in sorted(
+        (path for path in draft.rglob("*") if path.is_file()), key=lambda path: path.name == SETTINGS_FILE
+    ):
+        target = folder / path.relative_to(draft)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)

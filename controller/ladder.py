@@ -1,0 +1,109 @@
+"""Gradual switches: the mixed policies between the incumbent and a candidate."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from certification.sources import RecentEpisodes
+from spar.arrays import Array
+from spar.errors import Refused
+from spar.ledger import Version
+from spar.policy import Policy
+from spar.runner import Runner
+from spar.workspace import Workspace
+
+RECENT_STEPS = 4096
+SMALLEST_STEP = 1 / 64
+
+
+def next_rung(workspace: Workspace, candidate: Version) -> tuple[float, Policy]:
+    """The candidate's share in the next rung, and that rung. A share of 1 is the candidate itself."""
+    incumbent = workspace.ledger.state().incumbent
+    reached = (incumbent.tau or 0) if incumbent.rung_of == candidate.number else 0
+    mix = mixer(workspace.policy(candidate.fallback or incumbent.number), workspace.policy(candidate.number))
+    promotion = workspace.settings.promotion
+    if candidate.switch == "polyak":
+        tau = min(tau for tau in promotion.rungs if tau > reached)
+    else:
+        current = workspace.policy(incumbent.number)
+        tau = trusted_share(mix, current, reached, _recent_observations(workspace, current), promotion.radius)
+    return tau, mix(tau)
+
+
+def mixer(base: Policy, candidate: Policy) -> Callable[[float], Policy]:
+    """τ → the policy with weights (1 − τ) base + τ candidate."""
+    (base_layout, starts), (layout, ends) = _taken_apart(base), _taken_apart(candidate)
+    unshared = {"exploration", "exploration_scale"}
+    if base_layout != layout or base.spec.model_dump(exclude=unshared) != candidate.spec.model_dump(exclude=unshared):
+        raise Refused(
+            "A gradual switch mixes weights, so it needs matching graphs, and the candidate's differs from the "
+            "incumbent's. Approve it with --switch hard."
+        )
+
+    def mix(tau: float) -> Policy:
+        if tau == 1:
+            return candidate
+        model = onnx.load_from_string(candidate.graph)
+        for tensor in model.graph.initializer:
+            if tensor.name in ends:
+                start, end = starts[tensor.name], ends[tensor.name]
+                mixed = np.where(start == end, end, (1 - tau) * start + tau * end).astype(end.dtype)
+                tensor.CopyFrom(numpy_helper.from_array(mixed, tensor.name))
+        return Policy(model.SerializeToString(), candidate.spec)
+
+    return mix
+
+
+def trusted_share(
+    mix: Callable[[float], Policy], current: Policy, reached: float, observations: Array, radius: float
+) -> float:
+    """About the largest share whose actions stay within `radius` of the current ones. The result is checked."""
+    before, _ = Runner(current).distribution(observations)
+
+    def within(tau: float) -> bool:
+        after, faults = Runner(mix(tau)).distribution(observations)
+        if current.spec.output_kind == "action":
+            distance = np.linalg.norm((after.mode() - before.mode()).reshape(len(observations), -1), axis=1).max()
+        else:
+            distance = np.mean(after.mode() != before.mode())
+        return bool(distance <= radius and not faults.any())
+
+    if within(1):
+        return 1
+    near, far = reached, 1.0
+    for _ in range(12):
+        middle = (near + far) / 2
+        near, far = (middle, far) if within(middle) else (near, middle)
+    if near - reached < SMALLEST_STEP:
+        raise Refused(
+            f"Within a radius of {radius:g}, a rung gets less than 1/{1 / SMALLEST_STEP:g} of the way, and each "
+            "one spends risk. Raise promotion.radius, or approve it with --switch hard."
+        )
+    return near
+
+
+def _taken_apart(policy: Policy) -> tuple[list[object], dict[str, Array]]:
+    """What must be equal for two graphs to mix, and the weights that are mixed."""
+    model = onnx.load_from_string(policy.graph)
+    tensors = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    weights = {name: values for name, values in tensors.items() if values.dtype.kind == "f"}
+    layout: list[object] = [
+        list(model.opset_import),
+        [(node.op_type, list(node.input), list(node.output), list(node.attribute)) for node in model.graph.node],
+        {
+            name: (values.shape, values.dtype) if name in weights else values.tolist()
+            for name, values in tensors.items()
+        },
+    ]
+    return layout, weights
+
+
+def _recent_observations(workspace: Workspace, policy: Policy) -> Array:
+    recent = RecentEpisodes(workspace, RECENT_STEPS)
+    recent.update()
+    if not recent.steps:
+        raise Refused("A trust-region switch is sized on live episodes, and none has ended yet.")
+    shape = policy.spec.spaces.observation_shape
+    return np.concatenate([episode.observations.reshape(-1, *shape) for episode in recent.episodes])[-RECENT_STEPS:]

@@ -1,0 +1,158 @@
+"""The controller: each tick reads the ledger and advances one thing by one step."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from controller import acts
+from controller.acts import CONTROLLER, commit
+from controller.examination import Examiner, Steps
+from controller.ladder import next_rung
+from controller.registry import mirroring
+from controller.rules import events, floors
+from controller.rules.candidates import ladder_under_way
+from spar.errors import Refused, SparError
+from spar.ledger import Stage, State, Version
+from spar.ledger.database import LedgerUnavailable
+from spar.ledger.lease import Lease
+from spar.workspace import SETTINGS_FILE, Workspace
+
+log = logging.getLogger(__name__)
+IDLE_SECONDS = 0.1
+
+
+class Controller:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._examiner = Examiner(workspace)
+        self._settings_stamp = 0
+        self._examined: Version | None = None
+        self._steps: Steps | None = None
+        self._unswitchable: set[int] = set()
+
+    def tick(self) -> bool:
+        """Returns whether there was anything to do."""
+        self._follow_settings()
+        state = self._workspace.ledger.state()
+        if floors.mismatch(state, self._workspace.settings):
+            self._drop_examination()
+            before = state.revision
+            state = commit(self._workspace, events.SettingsRead())
+            if state.revision == before:
+                return self._refuse_all(state)
+        return self._promote(state) or self._examine(state)
+
+    def close(self) -> None:
+        self._drop_examination()
+        self._examiner.close()
+
+    def _follow_settings(self) -> None:
+        workspace = self._workspace
+        stamp = (workspace.folder / SETTINGS_FILE).stat().st_mtime_ns
+        if stamp != self._settings_stamp:
+            before = workspace.settings
+            workspace.reload()
+            self._settings_stamp = stamp
+            if workspace.settings != before:
+                self.close()
+                self._examiner = Examiner(workspace)
+                self._unswitchable.clear()
+
+    def _refuse_all(self, state: State) -> bool:
+        """With no floor for the task as it is set, nothing can be certified."""
+        why = floors.mismatch(state, self._workspace.settings) or ""
+        for version in state.candidates[:1]:
+            commit(self._workspace, events.GiveUp(version.number, Stage.STALE if version.trial else Stage.REFUSED, why))
+        return bool(state.candidates)
+
+    def _promote(self, state: State) -> bool:
+        workspace = self._workspace
+        if state.head.paused:
+            return False
+        waiting = [version for version in state.candidates if version.state is Stage.AWAITING_APPROVAL]
+        if ladder := ladder_under_way(state):
+            for rung in (version for version in waiting if version.rung_of):
+                return self._attempt(
+                    rung, lambda number: acts.approve(workspace, number, "hard", "A rung.", CONTROLLER)
+                )
+            return not any(version.rung_of for version in state.candidates) and self._attempt(ladder, self._climb)
+        if workspace.settings.promotion.approval == "automatic":
+            for version in (version for version in waiting if version.number not in self._unswitchable):
+                try:
+                    acts.approve(workspace, version.number, None, "Approved automatically.", CONTROLLER)
+                except LedgerUnavailable:
+                    raise
+                except SparError as error:
+                    if workspace.ledger.state().revision == state.revision:
+                        log.warning("Version %d waits for an operator: %s", version.number, error)
+                        self._unswitchable.add(version.number)
+                return True
+        return False
+
+    def _attempt(self, version: Version, step: Callable[[int], object]) -> bool:
+        """A step of a ladder. If it cannot be taken, and nothing else has changed, the ladder stops."""
+        revision = self._workspace.ledger.state().revision
+        try:
+            step(version.number)
+        except LedgerUnavailable:
+            raise
+        except SparError as error:
+            if self._workspace.ledger.state().revision == revision:
+                commit(self._workspace, events.GiveUp(version.number, Stage.CANCELLED, str(error)))
+        return True
+
+    def _climb(self, number: int) -> None:
+        workspace = self._workspace
+        tau, policy = next_rung(workspace, workspace.ledger.state().versions[number])
+        commit(
+            workspace,
+            events.Arrive(number) if tau == 1 else events.AddRung(number, workspace.policies.put(policy), tau),
+        )
+
+    def _examine(self, state: State) -> bool:
+        """One candidate at a time: one whose risk is spent, then a rung, then the oldest."""
+        queue = [version for version in state.candidates if version.state in (Stage.SCREENING, Stage.CERTIFYING)]
+        version = min(queue, key=lambda v: (v.state is Stage.SCREENING, v.rung_of is None), default=None)
+        if version != self._examined:
+            self._drop_examination()
+        if version is None:
+            return False
+        self._examined, self._steps = version, self._steps or self._examiner.examine(version)
+        try:
+            next(self._steps)
+        except StopIteration:
+            self._drop_examination()
+        except BaseException:
+            self._drop_examination()
+            raise
+        return True
+
+    def _drop_examination(self) -> None:
+        if self._steps:
+            self._steps.close()
+        self._examined = self._steps = None
+
+
+def control(workspace: Workspace, until: Callable[[], bool] = lambda: False) -> None:
+    """Run the controller whenever no other process does."""
+    complaint = ""
+    with (
+        Lease(workspace.ledger, "controller") as lease,
+        closing(Controller(workspace)) as controller,
+        mirroring(workspace, lease),
+    ):
+        while not until():
+            busy = False
+            try:
+                if lease.held:
+                    busy, complaint = controller.tick(), ""
+                else:
+                    controller.close()
+            except Refused as error:
+                log.debug("An operator got there first: %s", error)
+            except (SparError, OSError) as error:
+                if str(error) != complaint:
+                    log.error("%s", complaint := str(error))
+            if not busy:
+                time.sleep(IDLE_SECONDS)

@@ -1,0 +1,144 @@
+"""What can happen to a workspace. `rules.decide` says what each event changes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from spar.ledger import Stage, Trial
+from spar.settings import Switch
+
+
+@dataclass(frozen=True)
+class Found:
+    workspace: str
+    digest: str
+    origin: str
+    first_seed: int
+
+
+@dataclass(frozen=True)
+class Submit:
+    digest: str
+    origin: str
+
+
+@dataclass(frozen=True)
+class Approve:
+    version: int
+    switch: Switch = "hard"
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Reject:
+    version: int
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Rollback:
+    to: int | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Clear:
+    version: int
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Pause:
+    paused: bool
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class SettingsRead:
+    """Brings the floor in line with `spar.toml`, if that has been edited."""
+
+
+@dataclass(frozen=True)
+class DeclareFloor:
+    value: float
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class BeginCalibration:
+    claim: dict[str, Any]
+    seed_gap: int
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    trial: Trial
+    calibration: dict[str, Any]
+    floor: float | None
+    """None leaves the floor as it is."""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Screened:
+    """A candidate that already has a certificate still looks better than the incumbent."""
+
+    version: int
+    against: int
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """The controller closes a candidate without a certificate."""
+
+    version: int
+    state: Stage
+    reason: str
+
+
+@dataclass(frozen=True)
+class BeginCertification:
+    version: int
+    against: int
+    claim: dict[str, Any]
+    seed_gap: int
+
+
+@dataclass(frozen=True)
+class Judged:
+    trial: Trial
+    certificate: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class AddRung:
+    candidate: int
+    digest: str
+    tau: float
+
+
+@dataclass(frozen=True)
+class Arrive:
+    """A ladder's last rung: the candidate itself."""
+
+    candidate: int
+
+
+Event = (
+    Found
+    | Submit
+    | Approve
+    | Reject
+    | Rollback
+    | Clear
+    | Pause
+    | SettingsRead
+    | DeclareFloor
+    | BeginCalibration
+    | Calibrated
+    | Screened
+    | GiveUp
+    | BeginCertification
+    | Judged
+    | AddRung
+    | Arrive
+)

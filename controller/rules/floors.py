@@ -1,0 +1,83 @@
+"""Changing the floor, which voids every open certificate."""
+
+from typing import Any, Literal
+
+from controller.rules.events import Calibrated, DeclareFloor
+from spar.errors import BadInput, Refused
+from spar.ledger import Change, Floor, Stage, State, Version
+from spar.settings import Settings
+
+
+def mismatch(state: State, settings: Settings) -> str | None:
+    """Why the ledger's floor is not the one that these settings mean, if it is not."""
+    floor, declared = state.floor, settings.gate.floor
+    if declared is not None and (floor is None or declared != floor.setting):
+        return f"The settings now declare a floor of {declared:g}."
+    if floor is None:
+        return "There is no floor yet. Run `spar calibrate`, or declare one with `spar calibrate --floor X`."
+    if not floor.terms.task.same_returns(settings.task):
+        again = " Run `spar calibrate` for a floor that suits it." if declared is None else ""
+        return f"The task has changed since the floor was set.{again}"
+    if floor.terms != settings.terms:
+        return "The declared ranges or the requirements have changed."
+    return None
+
+
+def current(state: State, settings: Settings) -> Floor:
+    why = mismatch(state, settings)
+    if why or state.floor is None:
+        raise Refused(why)
+    return state.floor
+
+
+def follow_settings(state: State, settings: Settings) -> Change | None:
+    floor, declared, why = state.floor, settings.gate.floor, mismatch(state, settings)
+    if why is None:
+        return None
+    if floor and floor.terms.task.same_returns(settings.task) and declared in (None, floor.setting):
+        return _change(state, _next(state, settings, floor.value, floor.basis, floor.calibration), why)
+    return None if declared is None else _change(state, _next(state, settings, declared, "declared"), why)
+
+
+def declare(state: State, event: DeclareFloor, settings: Settings) -> Change:
+    reason = event.reason or f"Declared as {event.value:g}."
+    return _change(state, _next(state, settings, event.value, "declared"), reason)
+
+
+def calibrated(state: State, event: Calibrated, settings: Settings) -> Change:
+    trial = event.trial.replace(result=event.calibration)
+    if event.floor is None:
+        return Change("calibrated", trial.version, event.reason, (trial,))
+    floor = _next(state, settings, event.floor, "calibrated", event.calibration)
+    change = _change(state, floor, event.reason or f"Calibrated as {event.floor:g} on version {trial.version}.")
+    return Change(change.kind, trial.version, change.reason, (trial, *change.rows))
+
+
+def risen(state: State, promoted: Version, settings: Settings) -> Floor | None:
+    """The floor after this promotion, if it rises."""
+    if not settings.gate.rising_floor or promoted.lower_bound is None or promoted.rung_of or state.floor is None:
+        return None
+    value = promoted.lower_bound - settings.gate.slack(promoted.lower_bound)
+    return _next(state, settings, value, "risen", state.floor.calibration) if value > state.floor.value else None
+
+
+def _next(
+    state: State,
+    settings: Settings,
+    value: float,
+    basis: Literal["declared", "calibrated", "risen"],
+    calibration: dict[str, Any] | None = None,
+) -> Floor:
+    _, top = settings.task.declared_range
+    if not value < top:
+        raise BadInput(f"The floor {value:g} must be under the top of the range of returns, {top:g}.")
+    number = (state.head.floor_id or 0) + 1
+    return Floor.checked(
+        id=number, value=value, basis=basis, setting=settings.gate.floor, terms=settings.terms, calibration=calibration
+    )
+
+
+def _change(state: State, floor: Floor, reason: str) -> Change:
+    why = f"Its certificate is void. {reason} Submit it again."
+    void = [v.becomes(Stage.STALE, why) for v in state.candidates if v.trial is not None or v.rung_of]
+    return Change("floor_set", None, reason, (state.head.replace(floor_id=floor.id), floor, *void))

@@ -1,0 +1,133 @@
+"""Changing what is deployed, and the operator's other acts."""
+
+from controller.rules import floors
+from controller.rules.candidates import closed, in_stage, ladder_under_way
+from controller.rules.events import AddRung, Approve, Arrive, Clear, Pause, Reject, Rollback
+from spar.errors import Refused
+from spar.ledger import OPEN, Change, Stage, State, Version
+from spar.ledger.records import Row
+from spar.settings import Settings
+
+
+def approve(state: State, event: Approve, settings: Settings) -> Change:
+    version = in_stage(state, event.version, Stage.AWAITING_APPROVAL)
+    _require_promotable(state, version, settings)
+    ladder = ladder_under_way(state)
+    if ladder and version.rung_of != ladder.number:
+        raise Refused(f"The switch to version {ladder.number} is under way. Wait for it, or reject that version.")
+    if event.switch == "hard" or version.rung_of:
+        return _promote(state, version, settings, event.reason)
+    row = version.becomes(Stage.SWITCHING, event.reason, switch=event.switch, fallback=state.head.incumbent)
+    return Change("approved", version.number, event.reason, (row,))
+
+
+def add_rung(state: State, event: AddRung, now: float) -> Change:
+    candidate = in_stage(state, event.candidate, Stage.SWITCHING)
+    if any(other.rung_of for other in state.candidates):
+        raise Refused("A rung is already waiting.")
+    origin = f"rung {event.tau:.3g} towards version {candidate.number}"
+    rung = Version(
+        number=len(state.versions) + 1,
+        digest=event.digest,
+        state=Stage.SCREENING,
+        origin=origin,
+        created_at=now,
+        rung_of=candidate.number,
+        tau=event.tau,
+        fallback=candidate.fallback,
+    )
+    return Change("submitted", rung.number, origin, (rung,))
+
+
+def arrive(state: State, event: Arrive, settings: Settings) -> Change:
+    candidate = in_stage(state, event.candidate, Stage.SWITCHING)
+    _require_promotable(state, candidate, settings)
+    if any(other.rung_of for other in state.candidates):
+        raise Refused("A rung is still waiting.")
+    return _promote(state, candidate, settings, "The last rung of its ladder.")
+
+
+def reject(state: State, event: Reject) -> Change:
+    version = in_stage(state, event.version, *OPEN)
+    return Change("rejected", version.number, event.reason, tuple(closed(state, version, Stage.REJECTED, event.reason)))
+
+
+def rollback(state: State, event: Rollback) -> Change:
+    """Wins over everything under way: a candidate that grew from the revoked version must not follow it."""
+    leaving = state.incumbent
+    target = _fallback(state) if event.to is None else state.version(event.to)
+    if target.digest == leaving.digest:
+        raise Refused(f"The policy of version {target.number} is the one deployed now.")
+    if not state.may_serve(target.number):
+        why = "is revoked" if target.digest in state.revoked else f"is {target.state.replace('_', ' ')}"
+        raise Refused(f"Version {target.number} {why}. A rollback goes only to a retired version.")
+    why = f"Version {leaving.number} was rolled back. Submit it again if it is still wanted."
+    rows: tuple[Row, ...] = (
+        state.head.replace(incumbent=target.number),
+        leaving.becomes(Stage.REVOKED, event.reason),
+        target.becomes(Stage.DEPLOYED, event.reason),
+        *(candidate.becomes(Stage.CANCELLED, why) for candidate in state.candidates),
+    )
+    return Change("rolled_back", leaving.number, event.reason, rows)
+
+
+def clear(state: State, event: Clear) -> Change:
+    """Its certificate counts again if the floor is still the same."""
+    version = in_stage(state, event.version, Stage.REVOKED)
+    fresh = version.screened_against == state.head.incumbent
+    stage = Stage.AWAITING_APPROVAL if fresh else Stage.SCREENING
+    if version.verdict != "pass" or version.floor_id != state.head.floor_id or version.rung_of:
+        stage = Stage.RETIRED
+    if version.rule == "recovery" and not fresh:
+        stage = Stage.RETIRED
+    return Change("cleared", version.number, event.reason, (version.becomes(stage, event.reason, switch=None),))
+
+
+def pause(state: State, event: Pause) -> Change | None:
+    if state.head.paused == event.paused:
+        return None
+    return Change(
+        "paused" if event.paused else "resumed", None, event.reason, (state.head.replace(paused=event.paused),)
+    )
+
+
+def _require_promotable(state: State, version: Version, settings: Settings) -> None:
+    if state.head.paused:
+        raise Refused("Promotion is paused. `spar resume` lifts that.")
+    if version.digest in state.revoked:
+        raise Refused(f"This policy is revoked, as version {state.revoked[version.digest]}.")
+    why = floors.mismatch(state, settings)
+    if why or version.verdict != "pass" or version.floor_id != state.head.floor_id:
+        raise Refused(f"The certificate of version {version.number} is stale. {why or 'The floor has changed.'}")
+
+
+def _promote(state: State, version: Version, settings: Settings, reason: str) -> Change:
+    # A rollback leaves a whole ladder, not one rung of it.
+    on_a_ladder = version.rung_of or version.state is Stage.SWITCHING
+    deployed = version.becomes(
+        Stage.DEPLOYED, reason, fallback=version.fallback if on_a_ladder else state.head.incumbent
+    )
+    head = state.head.replace(incumbent=version.number)
+    rows: list[Row] = [state.incumbent.becomes(Stage.RETIRED, f"Replaced by version {version.number}.")]
+    if floor := floors.risen(state, version, settings):
+        head, deployed = head.replace(floor_id=floor.id), deployed.replace(floor_id=floor.id)
+        rows.append(floor)
+    for other in state.candidates:
+        if other.number in (version.number, version.rung_of) or other.trial is None:
+            continue
+        if floor or other.rule == "recovery":
+            why = f"The promotion of version {version.number} raised what it must beat. Submit it again."
+            rows.append(other.becomes(Stage.STALE, why))
+        elif other.state is Stage.AWAITING_APPROVAL:
+            rows.append(other.becomes(Stage.SCREENING, "The incumbent has changed."))
+    return Change("promoted", version.number, reason, (head, deployed, *rows))
+
+
+def _fallback(state: State) -> Version:
+    version, seen = state.incumbent, set()
+    while version.fallback is not None and version.number not in seen:
+        seen.add(version.number)
+        version = state.versions[version.fallback]
+        if state.may_serve(version.number) and version.digest != state.incumbent.digest:
+            return version
+    raise Refused(f"There is no earlier version to go back to from version {state.head.incumbent}.")

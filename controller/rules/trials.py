@@ -1,0 +1,106 @@
+"""From screening to a verdict. Risk is spent here, before any evidence, and never comes back."""
+
+from typing import Any, Literal
+
+from certification import risk
+from controller.rules import floors
+from controller.rules.candidates import closed, in_stage
+from controller.rules.events import BeginCalibration, BeginCertification, GiveUp, Judged, Screened
+from spar.errors import Refused
+from spar.ledger import OPEN, Change, Head, Stage, State, Trial
+from spar.settings import Settings
+
+
+class Overtaken(Refused):
+    """The state moved on while the controller worked. It starts that step again."""
+
+
+def screened(state: State, event: Screened) -> Change:
+    version = in_stage(state, event.version, Stage.SCREENING)
+    if event.against != state.head.incumbent or version.verdict != "pass":
+        raise Overtaken("The incumbent has changed.")
+    reason = f"It still looks better than the incumbent, now version {event.against}."
+    row = version.becomes(Stage.AWAITING_APPROVAL, reason, screened_against=event.against)
+    return Change("screened", version.number, reason, (row,))
+
+
+def give_up(state: State, event: GiveUp) -> Change:
+    version = in_stage(state, event.version, *OPEN)
+    return Change(event.state, version.number, event.reason, tuple(closed(state, version, event.state, event.reason)))
+
+
+def begin_calibration(state: State, event: BeginCalibration, settings: Settings, now: float) -> Change:
+    claim = event.claim | {"delta": risk.next_share(state.head, settings.gate)}
+    head, trial = _spend(state, "calibration", state.head.incumbent, claim, event.seed_gap, settings, now)
+    return Change("risk_spent", trial.version, f"{trial.delta:.3g} on a calibration.", (head, trial))
+
+
+def begin_certification(state: State, event: BeginCertification, settings: Settings, now: float) -> Change:
+    version, claim = in_stage(state, event.version, Stage.SCREENING), event.claim
+    floor = floors.current(state, settings)
+    if (
+        event.against != state.head.incumbent
+        or version.trial is not None
+        or claim["digest"] != version.digest
+        or claim["terms"] != floor.terms.model_dump(mode="json")
+        or claim["delta"] != risk.next_share(state.head, settings.gate)
+        or (claim["floor"] != floor.value and not (claim["rule"] == "recovery" and settings.gate.recovery))
+    ):
+        raise Overtaken("The incumbent, the floor or the risk has changed.")
+    head, trial = _spend(state, "certification", version.number, claim, event.seed_gap, settings, now)
+    row = version.becomes(
+        Stage.CERTIFYING,
+        screened_against=event.against,
+        trial=trial.number,
+        source=claim["source"],
+        rule=claim["rule"],
+        floor_id=floor.id,
+        floor=claim["floor"],
+    )
+    return Change("risk_spent", version.number, f"{trial.delta:.3g} on a certification.", (head, trial, row))
+
+
+def judged(state: State, event: Judged) -> Change:
+    certificate = event.certificate
+    version = in_stage(state, event.trial.version, Stage.CERTIFYING)
+    if version.trial != event.trial.number or certificate["claim"] != event.trial.claim:
+        raise Refused(f"This certificate is not for the claim of version {version.number}.")
+    verdict, reason = certificate["verdict"], certificate["reason"]
+    if verdict != "pass":
+        first, *rest = closed(state, version, Stage.FAILED if verdict == "fail" else Stage.INCONCLUSIVE, reason)
+    elif version.screened_against == state.head.incumbent:
+        first, rest = version.becomes(Stage.AWAITING_APPROVAL, reason), []
+    else:
+        first, rest = version.becomes(Stage.SCREENING, "It passed, and the incumbent has changed."), []
+    first = first.replace(verdict=verdict, lower_bound=certificate["lower_bound"])
+    kind = {"pass": "passed", "fail": "failed"}.get(verdict, verdict)
+    return Change(kind, version.number, reason, (event.trial.replace(result=certificate), first, *rest))
+
+
+def _spend(
+    state: State,
+    purpose: Literal["certification", "calibration"],
+    version: int,
+    claim: dict[str, Any],
+    seed_gap: int,
+    settings: Settings,
+    now: float,
+) -> tuple[Head, Trial]:
+    """The gap is random, so that nobody knows a trial's seeds before its policy is frozen."""
+    head = state.head
+    trial = Trial(
+        number=head.trials + 1,
+        purpose=purpose,
+        version=version,
+        delta=claim["delta"],
+        first_seed=head.next_seed + seed_gap,
+        started_at=now,
+        claim=claim,
+    )
+    head = head.replace(
+        trials=trial.number,
+        risk_budget=risk.budget(head, settings.gate),
+        risk_spent=head.risk_spent + trial.delta,
+        next_seed=trial.first_seed + (claim["max_episodes"] if claim["source"] == "shadow" else 0),
+    )
+    return head, trial
