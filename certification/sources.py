@@ -86,7 +86,7 @@ class Live:
 
     def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
         task = self._workspace.settings.task
-        for log in _fresh(self._workspace, policy, trial, start, lambda episode: episode.version == trial.version):
+        for log in _fresh(self._workspace, policy, trial, start, trial.version):
             yield secure(log, task).outcomes
 
 
@@ -123,7 +123,7 @@ class OffPolicy:
             earlier = RecentEpisodes(self._workspace, self._workspace.settings.gate.screening_steps)
             earlier.update(until=trial.started_at)
             evaluator.fit(Log.of(earlier.episodes, policy.spec.spaces, claim.terms))
-        for log in _fresh(self._workspace, policy, trial, start, lambda _: True):
+        for log in _fresh(self._workspace, policy, trial, start, None):
             yield evaluator.outcomes(log, claim.margin)
 
 
@@ -145,12 +145,14 @@ class RecentEpisodes:
     def __init__(self, workspace: Workspace, steps: int, version: int | None = None) -> None:
         self.episodes: deque[Episode] = deque()
         self.steps = 0
-        self._budget, self._version = steps, version
-        self._reader = _reader(workspace, start_of_last(workspace.experience, _RECENT_SEGMENTS), in_start_order=False)
+        self._budget = steps
+        self._reader = _reader(
+            workspace, start_of_last(workspace.experience, _RECENT_SEGMENTS), version, in_start_order=False
+        )
 
     def update(self, until: float = np.inf) -> None:
         for episode in self._reader.poll():
-            if episode.ended_at < until and self._version in (None, episode.version):
+            if episode.ended_at < until:
                 self.episodes.append(episode)
                 self.steps += len(episode)
             while len(self.episodes) > FEWEST_EPISODES and self.steps - len(self.episodes[0]) >= self._budget:
@@ -158,14 +160,14 @@ class RecentEpisodes:
 
 
 def _fresh(
-    workspace: Workspace, policy: Policy, trial: Trial, start: int, counts: Callable[[Episode], bool]
+    workspace: Workspace, policy: Policy, trial: Trial, start: int, version: int | None
 ) -> Generator[Log, None, None]:
     """Episodes that began after the risk was spent: nothing that trained or screened the policy is among them."""
-    reader = _reader(workspace, trial.started_at, in_start_order=True)
+    reader = _reader(workspace, trial.started_at, version, in_start_order=True)
     spaces, terms = policy.spec.spaces, workspace.settings.terms
     while True:
         episodes, steps = [], 0
-        for episode in filter(counts, reader.poll()):
+        for episode in reader.poll():
             if start:
                 start -= 1
                 continue
@@ -177,9 +179,11 @@ def _fresh(
         time.sleep(_WAIT_SECONDS)
 
 
-def _reader(workspace: Workspace, since: float, in_start_order: bool) -> ExperienceReader:
+def _reader(workspace: Workspace, since: float, version: int | None, in_start_order: bool) -> ExperienceReader:
     timeout, horizon = workspace.settings.server.episode_timeout, workspace.settings.task.horizon
-    return ExperienceReader(workspace.experience, timeout, since=since, horizon=horizon, in_start_order=in_start_order)
+    return ExperienceReader(
+        workspace.experience, timeout, since=since, horizon=horizon, version=version, in_start_order=in_start_order
+    )
 
 
 def source_for(name: str, workspace: Workspace, shadow: Shadow) -> EvidenceSource:

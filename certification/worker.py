@@ -6,6 +6,7 @@ import queue
 import sys
 import threading
 import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class Worker:
 
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
+        with suppress(SparError):  # the first order will meet it again, and report it
+            self._simulators.reserve(1)  # a simulator's imports are start-up, and no hang
         self._say({})
         while True:
             order = self._orders.get()

@@ -45,7 +45,7 @@ def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspa
             dataset.check_fit(spaces)
         terminal.note(
             f"The data set has {dataset.steps:,} steps in {len(dataset.episodes):,} episodes. "
-            f"{dataset.dropped:,} steps make no transition, for want of the next observation."
+            f"Dropped for want of a next observation: {dataset.dropped:,}."
         )
         if policy_file is None:
             policy = _pretrained(dataset, spaces, settings)

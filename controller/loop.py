@@ -12,6 +12,7 @@ from controller.ladder import next_rung
 from controller.registry import mirroring
 from controller.rules import events, floors
 from controller.rules.candidates import ladder_under_way
+from controller.rules.trials import Overtaken
 from spar.errors import Refused, SparError
 from spar.ledger import Stage, State, Version
 from spar.ledger.database import LedgerUnavailable
@@ -121,7 +122,7 @@ class Controller:
         self._examined, self._steps = version, self._steps or self._examiner.examine(version)
         try:
             next(self._steps)
-        except StopIteration:
+        except (StopIteration, Overtaken):
             self._drop_examination()
         except BaseException:
             self._drop_examination()

@@ -77,7 +77,7 @@ def show(report: dict[str, Any]) -> None:
         )
     if report["regime"]:
         lines.append(f"Regime    {report['regime']}: the data set averages {number(calibration['dataset_mean'])}")
-    lines.append(f"Risk      {spending['left']:.3g} left of {spending['delta']:g}, after {spending['trials']} uses")
+    lines.append(f"Risk      {spending['left']:.3g} left of {spending['delta']:g}")
     terminal.say(*lines, *(f"Note      {warning}" for warning in report["warnings"]))
     if report["candidates"]:
         terminal.say("")

@@ -17,7 +17,7 @@ def show_certificate(certificate: "Certificate", as_json: bool) -> None:
     low, high = claim.terms.task.declared_range
     lines = [
         f"{certificate.verdict.upper()}. {certificate.reason}",
-        f"Bound     the mean return is at least {number(certificate.lower_bound)}, at a risk of {certificate.delta:.3g}",
+        f"Bound     the mean return is at least {number(certificate.lower_bound)}, at a risk of {claim.delta:.3g}",
         f"Floor     {number(certificate.floor)}" + (" (recovery: the incumbent's return)" * (claim.rule == "recovery")),
         f"Evidence  {certificate.episodes:,} episodes, averaging {number(certificate.mean)}",
         f"Returns   from {low:g} to {high:g}. {certificate.range_reasoning}",
@@ -52,7 +52,7 @@ def show_plan(plan: "Plan", as_json: bool) -> None:
     ]
     if plan.max_episodes:
         lines.append(
-            f"Budget    {plan.max_episodes:,} episodes, enough in {plan.chance_within_budget:.0%} of the pilot's resamples"
+            f"Budget    {plan.max_episodes:,} episodes, enough in {plan.chance_within_budget:.0%} of resamples"
         )
     return terminal.say(*lines, *filter(None, [plan.obstacle]))
 

@@ -118,11 +118,11 @@ class TrainingSettings(Record):
     """Train LoRA adapters and the head, or a fresh head. The encoder's own weights stay frozen."""
     lora_rank: int = Field(16, ge=1)
     """The rank of each adapter."""
-    anchor_weight: float = Field(0.1, ge=0)
+    anchor_weight: float = Field(0.03, ge=0)
     """The penalty on the squared distance from the incumbent's action."""
     offline_share: float = Field(0.5, ge=0, le=1)
     """The share of each batch from the data set and older episodes; the rest is from recent ones."""
-    updates_per_step: float = Field(1.5, gt=0)
+    updates_per_step: float = Field(3, gt=0)
     """Updates for each new step of experience."""
     simulator_steps: int = Field(100_000, ge=0)
     """Steps that the learner may explore in the simulator, each time the trainer starts."""
@@ -136,7 +136,7 @@ class TrainingSettings(Record):
     """The width of the critics, and of a pretrained policy."""
     batch_size: int = Field(128, ge=2)
     """Transitions in each update."""
-    learning_rate: float = Field(3e-4, gt=0)
+    learning_rate: float = Field(1e-3, gt=0)
     """Adam's step size."""
     discount: float = Field(0.99, ge=0, lt=1)
     """The critics' discount. It has no bearing on certificates."""

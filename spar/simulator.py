@@ -77,11 +77,14 @@ class Simulators:
         self._envs: list[Env] = []
         self.saw_bad_event_key = False
 
+    def reserve(self, count: int, on_each: Callable[[], None] = lambda: None) -> None:
+        while len(self._envs) < count:
+            self._envs.append(make_env(self._task, self._folder))
+            on_each()
+
     def run(self, runner: Runner, seeds: Sequence[int], on_step: Callable[[], None] = lambda: None) -> list[Episode]:
         """One episode for each seed, in their order. One that the policy's fault ended is not `whole`."""
-        while len(self._envs) < len(seeds):
-            self._envs.append(make_env(self._task, self._folder))
-            on_step()
+        self.reserve(len(seeds), on_step)
         try:
             runs = [self._start(env, seed) for env, seed in zip(self._envs, seeds, strict=False)]
             rng = np.random.default_rng([1, *seeds])  # a stream apart from the simulators' own

@@ -19,7 +19,7 @@ from training.replay import Replay
 
 def train_from_scratch(task: Task, folder: Path, stop_at: float) -> Policy:
     """The first policy whose noisy episodes average `stop_at`, for a task with continuous actions."""
-    settings, spaces = TrainingSettings(), spaces_of(task, folder)
+    settings, spaces = TrainingSettings(hidden_size=128), spaces_of(task, folder)
     configure_torch(settings)
     rng = np.random.default_rng(settings.seed)
     simulators = Simulators(task, folder)
@@ -40,6 +40,6 @@ def train_from_scratch(task: Task, folder: Path, stop_at: float) -> Policy:
     learner = Learner(Actor(policy), Actor(policy), replay, settings)
     while np.mean(explore(0.2, 2)) < 0.8 * stop_at or np.mean(explore(0.1, 8)) < stop_at:
         while learner.updates < len(replay):
-            learner.train(anchor_weight=0.01)
+            learner.train(anchor_weight=0.001)
         policy = learner.actor.export(replay.sample(64, 1).observations.numpy())
     return policy

@@ -34,8 +34,9 @@ def secure(log: Log, task: Task) -> Secured:
     low, high = task.declared_range
     worst, best = task.reward_range or (-_UNBOUNDED, _UNBOUNDED)
     steps = np.arange(log.taken.shape[1] + 1)
-    missing = log.padded(np.isnan(log.rewards), 0).any(axis=1)
-    rewards = log.padded(np.where(np.isnan(log.rewards), worst, log.rewards), 0)
+    logged = log.padded(log.rewards, 0)
+    missing = np.isnan(logged).any(axis=1)
+    rewards = np.where(np.isnan(logged), worst, logged)
     earned = np.pad(np.cumsum(rewards * task.gamma ** steps[:-1], axis=1), ((0, 0), (1, 0)))
 
     # The discounted number of steps that may still come.
@@ -52,7 +53,7 @@ def secure(log: Log, task: Task) -> Secured:
     result = outcomes.of_returns(returns, high)
     result["bad"], result["context"], result["steps"] = log.bad | ~log.whole, log.contexts, log.lengths
     result["ending"][~complete] = Ending.INCOMPLETE
-    strays = log.padded((log.rewards < worst) | (log.rewards > best), 0).any(axis=1)
+    strays = (log.taken & ((logged < worst) | (logged > best))).any(axis=1)
     result["ending"][strays] = Ending.REWARD_OUT_OF_RANGE
 
     over = steps >= np.maximum(log.lengths, 1)[:, None]

@@ -57,14 +57,18 @@ def up(
 
 
 @app.command()
-def serve(port: options.Port = None, folder: options.Dir = options.HERE) -> None:
+def serve(
+    port: options.Port = None,
+    workers: Annotated[int, Option(min=1, max=256, help="Processes. With several, clients must send `step`.")] = 1,
+    folder: options.Dir = options.HERE,
+) -> None:
     """Run the policy server alone."""
     with suppress(KeyboardInterrupt):
         stop_on_signals()
         from policy_server.process import serve
 
         terminal.start_logging("serve")
-        serve(options.workspace_in(folder), port)
+        serve(options.workspace_in(folder), port, workers)
 
 
 @app.command()

@@ -16,7 +16,7 @@ app = typer.Typer()
 def demo(
     folder: Annotated[Path | None, Option("--dir", help="Keep the workspace in this folder.")] = None,
     seed: Annotated[int, Option(min=0, help="Varies the run.")] = 0,
-    seconds: Annotated[int, Option(min=1, help="How long to let it learn.")] = 200,
+    seconds: Annotated[int, Option(min=1, help="The longest that it may learn.")] = 200,
     as_json: options.Json = False,
 ) -> None:
     """Watch a live Hopper policy get better, with every switch certified."""

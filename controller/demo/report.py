@@ -32,8 +32,8 @@ def show(story: Story, picture: Path, kept: bool, as_json: bool) -> None:
     )
     return terminal.say(
         "",
-        f"Version {state.head.incumbent} is deployed. It averages {number(final)} on {MEASURED_EPISODES} fresh episodes: "
-        f"{final / start:.1f} times the {number(start)} at the start.",
+        f"Version {state.head.incumbent} is deployed. It averages {number(final)} on {MEASURED_EPISODES} fresh "
+        f"episodes: {final / start:.1f} times the {number(start)} at the start.",
         f"All {story.workspace.ledger.verify()['id']} audit events verify. The plot is {picture}. {keep}",
     )
 

@@ -33,6 +33,8 @@ DATASET_STEPS = 20_000
 LIVE_STEPS_PER_SECOND = 250
 """The robot's pace. It leaves the two cores to the trainer and the gate."""
 MEASURED_EPISODES = 24
+GOOD_RETURN = 2800
+"""About what a Hopper earns that keeps hopping to the end. Four such episodes in a row end the learning."""
 _PATIENCE_SECONDS = 90
 
 
@@ -59,7 +61,7 @@ def perform(folder: Path, seed: int, seconds: int) -> Story:
         demo = _Demo(workspace, supervisor, Robot(client, seed))
         demo.wait(lambda: _listening(port), "the server to start")
         terminal.note(
-            f"\N{BULLET} The server, the controller and the trainer are up. A Hopper is asking port {port} for actions."
+            f"• The server, the controller and the trainer are up. A Hopper is asking port {port} for actions."
         )
         demo.submit_a_bad_candidate()
         demo.learn(seconds)
@@ -80,7 +82,7 @@ def _prepare(folder: Path, seed: int) -> Workspace:
     )
     dataset = folder / "hopper.hdf5"
     require_unused(folder, dataset.name, "bad.onnx")
-    terminal.note("\N{BULLET} A mediocre Hopper policy plays some episodes, to make an offline data set.")
+    terminal.note("• A mediocre Hopper policy plays some episodes, to make an offline data set.")
     runner = Runner(read_policy(STARTER, settings.policy, spaces_of(HOPPER, folder)).exploring("gaussian", 0.2))
     simulators, rng = Simulators(HOPPER, folder), np.random.default_rng([4, seed])
     episodes = simulators.run(runner, [seed])
@@ -90,9 +92,7 @@ def _prepare(folder: Path, seed: int) -> Workspace:
     write_d4rl(dataset, episodes)
     workspace = found(folder, settings, STARTER)
     floor = workspace.ledger.state().floor
-    terminal.note(
-        f"\N{BULLET} It is version 1. Its successors must be shown to clear a floor of {number(floor.value if floor else None)}."
-    )
+    terminal.note(f"• It is version 1. Its successors must clear a floor of {number(floor.value if floor else None)}.")
     return workspace
 
 
@@ -106,7 +106,7 @@ class _Demo:
     def submit_a_bad_candidate(self) -> None:
         import onnx
 
-        terminal.note("\N{BULLET} Someone submits the same policy with a sign error in its last layer.")
+        terminal.note("• Someone submits the same policy with a sign error in its last layer.")
         model = onnx.load(STARTER)
         head = [node for node in model.graph.node if node.op_type == "Gemm"][-1]
         for tensor in (tensor for tensor in model.graph.initializer if tensor.name in head.input):
@@ -116,10 +116,11 @@ class _Demo:
         self.wait(lambda: submitting.verdict(self._ledger.state().versions[bad]) is not None, "its verdict", self._play)
 
     def learn(self, seconds: int) -> None:
-        terminal.note(f"\N{BULLET} The trainer learns for {seconds} s. Only certified candidates reach the Hopper.")
+        terminal.note(f"• The trainer learns for up to {seconds} s. Only certified candidates reach the Hopper.")
         began = time.monotonic()
+        self._play()
         with terminal.progress("Learning", "s", seconds, plain_seconds=60) as advance:
-            while (elapsed := time.monotonic() - began) < seconds:
+            while (elapsed := time.monotonic() - began) < seconds and not self._hops_well():
                 advance(int(elapsed))
                 self._play()
                 self._tend()
@@ -128,7 +129,7 @@ class _Demo:
 
     def deploy_the_best(self) -> None:
         """Screening can be lucky, so the newest version is not always the best."""
-        terminal.note("\N{BULLET} Every version that was deployed plays fresh episodes.")
+        terminal.note("• Every version that was deployed plays fresh episodes.")
         state, settings = self._ledger.state(), self._workspace.settings
         with Shadow(settings.terms, settings.gate, self._workspace.folder) as shadow:
 
@@ -150,8 +151,8 @@ class _Demo:
     def drill(self) -> None:
         best = self._ledger.state().head.incumbent
         if best == 1:
-            return terminal.note("\N{BULLET} Nothing was promoted, so there is no rollback to drill.")
-        terminal.note("\N{BULLET} A drill: roll back, clear, and promote again.")
+            return terminal.note("• Nothing was promoted, so there is no rollback to drill.")
+        terminal.note("• A drill: roll back, clear, and promote again.")
         back = acts.rollback(self._workspace, None, "A drill.", ACTOR).head.incumbent
         self.wait(lambda: self._play().version == back, f"the server to go back to version {back}")
         terminal.note(f"  The Hopper is getting its actions from version {back}.")
@@ -168,6 +169,9 @@ class _Demo:
                 tail = (self._workspace.folder / "demo.log").read_text().splitlines()[-3:]
                 raise SparError(f"The demo waited {_PATIENCE_SECONDS} s for {what}. Its processes last said: {tail}")
             meanwhile()
+
+    def _hops_well(self) -> bool:
+        return min(played.total for _, played in self.story.live[-4:]) > GOOD_RETURN
 
     def _play(self) -> Played:
         began = time.monotonic()

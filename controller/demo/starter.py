@@ -10,4 +10,4 @@ HOPPER = Task(env="Hopper-v5").with_preset()
 if __name__ == "__main__":
     from training.scratch import train_from_scratch
 
-    STARTER.write_bytes(train_from_scratch(HOPPER, Path.cwd(), stop_at=850).graph)
+    STARTER.write_bytes(train_from_scratch(HOPPER, Path.cwd(), stop_at=720).graph)

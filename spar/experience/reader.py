@@ -1,11 +1,13 @@
 """Following the experience log, and joining its records into episodes."""
 
+import heapq
 import math
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -43,17 +45,24 @@ class _Open:
 
 
 class ExperienceReader:
-    """Yields each episode that starts at or after `since`, once, when it is over.
+    """Yields each episode that starts at or after `since`, and with `version` if one is given, once, when it is over.
 
     An episode is over when its client ends it, when it passes `horizon`, or after `timeout` seconds of
     silence. Evidence must be `in_start_order`: the first to finish are no fair sample.
     """
 
     def __init__(
-        self, folder: Path, timeout: float, *, since: float = 0, horizon: int | None = None, in_start_order: bool
+        self,
+        folder: Path,
+        timeout: float,
+        *,
+        since: float = 0,
+        horizon: int | None = None,
+        version: int | None = None,
+        in_start_order: bool,
     ) -> None:
         self._folder, self._timeout, self._since, self._horizon = folder, timeout, since, horizon
-        self._in_start_order = in_start_order
+        self._version, self._in_start_order = version, in_start_order
         self._open: OrderedDict[str, _Open] = OrderedDict()  # the longest silent first
         self._queue: deque[_Open] = deque()
         self._positions: dict[str, tuple[int, int]] = {}  # bytes and records read
@@ -62,8 +71,11 @@ class ExperienceReader:
     def poll(self) -> Iterator[Episode]:
         """The episodes that have come to an end since the last call. Read it to its end."""
         now = time.time()
-        for name in self._segments():
-            for entry in self._entries(name):
+        # An episode's steps may lie in the segments of several servers. Each was written before the next was
+        # asked for, so up to the moment at which this read began, none is missing.
+        segments = (self._entries(name, until=now) for name in self._segments())
+        for entry in heapq.merge(*segments, key=itemgetter("time")):
+            if "episode_id" in entry:
                 self._expire(entry["time"])
                 self._take(entry)
                 yield from self._ready()
@@ -77,9 +89,11 @@ class ExperienceReader:
 
     def _take(self, entry: Entry) -> None:
         key, step, end = entry["episode_id"], entry["step"], entry.get("end")
-        if step == 0 and entry["time"] >= self._since:
-            if key in self._open:
-                self._close(key)
+        if step == 0 and key in self._open:
+            self._close(key)
+            if entry.get("previous_reward") is not None:
+                return None  # no new episode, but the rest of one that this server had not seen
+        if step == 0 and entry["time"] >= self._since and self._version in (None, entry["version"]):
             self._open[key] = _Open(entry["version"], entry.get("context"), entry["time"])
             if self._in_start_order:
                 self._queue.append(self._open[key])
@@ -117,23 +131,26 @@ class ExperienceReader:
         names = sorted({path.stem for path in self._folder.glob("[0-9]*-*.v*.*")} - self._finished)
         if any(not name.endswith(f".{FORMAT}") for name in names):
             raise BadInput(f"{self._folder} holds experience from a newer spar. Upgrade spar to read it.")
-        return [name for name in names if int(name.partition("-")[0]) / 1e9 + SEGMENT_SECONDS >= self._since]
+        return [name for name in names if _start(name) + SEGMENT_SECONDS >= self._since]
 
-    def _entries(self, name: str) -> Iterator[Entry]:
+    def _entries(self, name: str, until: float) -> Iterator[Entry]:
+        yield {"time": _start(name)}  # so that a merge opens the segment only when its time comes
         offset, count = self._positions.get(name, (0, 0))
         try:
             with (self._folder / f"{name}.jsonl").open("rb") as file:
                 file.seek(offset)
-                lines = file.readlines()
+                for entry in parse(file):
+                    if entry["time"] > until:
+                        return
+                    self._positions[name] = file.tell(), (count := count + 1)
+                    yield entry
         except FileNotFoundError:
+            for entry in islice(self._compacted(name), count, None):
+                if entry["time"] > until:
+                    return
+                self._positions[name] = 0, (count := count + 1)
+                yield entry
             self._finished.add(name)
-            yield from islice(self._compacted(name), count, None)
-            return
-        if lines and not lines[-1].endswith(b"\n"):
-            lines.pop()
-        entries = list(parse(lines))
-        self._positions[name] = offset + sum(map(len, lines)), count + len(entries)
-        yield from entries
 
     def _compacted(self, name: str) -> Iterator[Entry]:
         import pyarrow.parquet as pq
@@ -144,7 +161,11 @@ class ExperienceReader:
                 yield from batch.to_pylist()
 
 
+def _start(name: str) -> float:
+    return int(name.partition("-")[0]) / 1e9
+
+
 def start_of_last(folder: Path, segments: int) -> float:
     """A time to read from, for those who want recent experience and not all of it."""
-    starts = sorted({int(path.name.partition("-")[0]) for path in folder.glob("[0-9]*-*.v*.*")})
-    return starts[-segments] / 1e9 if len(starts) > segments else 0.0
+    starts = sorted({_start(path.name) for path in folder.glob("[0-9]*-*.v*.*")})
+    return starts[-segments] if len(starts) > segments else 0.0
