@@ -1,0 +1,128 @@
+"""Driving spar as its users do, with real processes, sockets and databases."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import httpx
+from fastapi.testclient import TestClient
+
+from controller import submitting
+from controller.founding import found
+from controller.loop import Controller
+from policy_server.app import create_app
+from spar.graphs import make_policy
+from spar.settings import PolicySettings, Settings
+from spar.workspace import SETTINGS_FILE
+from tests import tasks
+
+ROOT = Path(__file__).parent.parent
+SPAR = str(Path(sys.executable).with_name("spar"))
+COPY = {
+    "task": {"env": "tests.tasks:Copy", "return_range": (0, 10)},
+    "gate": {"floor": 6.0, "workers": 1, "screening_steps": 400},
+}
+
+
+def policy_of(model, spaces=None, **settings):
+    return make_policy(model.SerializeToString(), PolicySettings(**settings), spaces)
+
+
+def make_workspace(folder, model=None, base=COPY, **sections):
+    """By default on `Copy`, with a first policy worth 6.5 and a floor of 6."""
+    folder.mkdir(exist_ok=True)
+    first = tasks.save(model or tasks.linear(0.3), folder / "first.onnx")
+    return found(folder, Settings.layered(base, sections), first)
+
+
+def edit(workspace, **sections):
+    settings = Settings.layered(workspace.settings.model_dump(), sections)
+    (workspace.folder / SETTINGS_FILE).write_text(settings.commented(), encoding="utf-8")
+    workspace.reload()
+
+
+def offer(workspace, model):
+    return submitting.submit(workspace, str(tasks.save(model, workspace.folder / "offer.onnx"))).number
+
+
+def version(workspace, number):
+    return workspace.ledger.state().versions[number]
+
+
+def tick_until(controller, done, meanwhile=lambda: None):
+    eventually(lambda: (meanwhile(), controller.tick(), done())[-1], pause=0)
+
+
+def settle(workspace):
+    """Run a controller until it has nothing left to do."""
+    with closing(Controller(workspace)) as controller:
+        eventually(lambda: not controller.tick(), pause=0)
+
+
+def eventually(condition, seconds=90, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(pause)
+    return result
+
+
+def served(workspace):
+    return TestClient(create_app(workspace))
+
+
+def play(client, env, seed, **first):
+    """One episode through the HTTP interface. Returns the replies."""
+    observation, _ = env.reset(seed=seed)
+    body, replies = first, []
+    while True:
+        replies.append(reply := client.post("/v1/act", json={"observation": observation.tolist()} | body).json())
+        observation, reward, terminated, truncated, _ = env.step(reply["action"])
+        body = {"episode_id": reply["episode_id"], "reward": reward}
+        if terminated or truncated:
+            ending = {"reward": reward, "terminated": terminated, "observation": observation.tolist()}
+            client.post(f"/v1/episodes/{reply['episode_id']}/end", json=ending).raise_for_status()
+            return replies
+
+
+def spar(*arguments, cwd=ROOT, **options):
+    command = [SPAR, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=280, check=False, **options)
+    assert "Traceback" not in done.stderr
+    done.json = json.loads(done.stdout) if "--json" in arguments and done.stdout else None
+    return done
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def answers(url):
+    try:
+        return httpx.get(url, trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+@contextmanager
+def running(*arguments, **options):
+    process = subprocess.Popen([SPAR, *map(str, arguments)], cwd=ROOT, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+@contextmanager
+def serving(folder, command="serve", *flags, **options):
+    port = free_port()
+    with running(command, "--dir", folder, "--port", port, *flags, **options) as process:
+        url = f"http://127.0.0.1:{port}"
+        eventually(lambda: answers(f"{url}/readyz"))
+        yield process, url
