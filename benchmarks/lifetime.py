@@ -1,0 +1,60 @@
+"""How the cost of a verdict and of a command grows as a workspace goes through thousands of certifications."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.steering import linear_policy
+from certification import outcomes
+from certification.judge import judge
+from controller.acts import commit
+from controller.examination import claim_for
+from controller.founding import found
+from controller.rules import events
+from controller.terminal import table
+from spar.settings import PolicySettings, Settings
+from spar.workspace import Workspace
+
+
+def certify_and_promote(workspace: Workspace, digest: str, rng: np.random.Generator) -> int:
+    """A candidate whose returns are near 100, against a floor of 90. Returns the episodes that it took."""
+    state = commit(workspace, events.Submit(digest, "benchmark"))
+    number, claim = len(state.versions), claim_for(state, workspace.settings, digest, 90)
+    begin = events.BeginCertification(number, state.head.incumbent, claim.model_dump(mode="json"), 0)
+    trial = workspace.ledger.trial(commit(workspace, begin).head.trials)
+    judged = judge(claim, [outcomes.of_returns(rng.normal(100, 3, 2000), 200)])
+    workspace.ledger.add_evidence(trial.number, 0, judged.evidence.tobytes())
+    commit(workspace, events.Judged(trial, judged.certificate().model_dump(mode="json")))
+    commit(workspace, events.Approve(number))
+    return judged.episodes
+
+
+def command_seconds(folder: str, *arguments: str) -> str:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "controller", *arguments, "--dir", folder], check=True, capture_output=True)
+    return f"{time.perf_counter() - began:.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--marks", type=int, nargs="+", default=[1, 10, 100, 1000, 5000])
+    marks, rng, rows = parser.parse_args().marks, np.random.default_rng(0), []
+    settings = Settings.layered({"task": {"return_range": (0, 200)}, "gate": {"floor": 90, "evidence": "shadow"}})
+    with tempfile.TemporaryDirectory() as folder:
+        (first := Path(folder, "first.onnx")).write_bytes(linear_policy([0], PolicySettings()).graph)
+        workspace = found(Path(folder), settings, first)
+        for k in range(1, max(marks) + 1):
+            episodes = certify_and_promote(workspace, f"{k:064x}", rng)
+            if k in marks:
+                times = command_seconds(folder, "status"), command_seconds(folder, "audit", "verify")
+                rows.append((f"{k:,}", f"{workspace.ledger.trial(k).delta:.2g}", episodes, *times))
+    table(["Certification", "Its risk", "Episodes", "status, s", "audit verify, s"], rows)
+
+
+if __name__ == "__main__":
+    main()
