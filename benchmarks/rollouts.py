@@ -65,7 +65,7 @@ def speeds(policy: Policy, model: Any, cores: set[int], rounds: int) -> dict[str
             for action in episode.actions:
                 env.step(action)
 
-    peers = [(DummyVecEnv, n) for n in (1, 8, 16, 32)] if len(cores) == 1 else [(SubprocVecEnv, 2), (SubprocVecEnv, 8)]
+    peers = [(DummyVecEnv, n) for n in (8, 32, 64)] if len(cores) == 1 else [(SubprocVecEnv, 4)]
     vectors = {f"evaluate_policy, {kind.__name__} of {n}": make_vec_env(ENV, n, vec_env_cls=kind) for kind, n in peers}
     with Shadow(TERMS, GateSettings(workers=len(cores)), Path()) as shadow:
         shadow.wait_until_ready()
@@ -77,7 +77,7 @@ def speeds(policy: Policy, model: Any, cores: set[int], rounds: int) -> dict[str
         for name, vector in vectors.items():
 
             def peer(vector: Any = vector) -> float:
-                episodes = int(max(vector.num_envs, 8))
+                episodes = int(vector.num_envs)
                 return episodes / seconds(evaluate_policy, model, vector, episodes)
 
             contestants[name] = peer
@@ -100,7 +100,7 @@ def our_verdict(policy: Policy, floor: float) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("policy", type=Path, help="a 17-256-256-6 HalfCheetah policy with ReLU and a final tanh")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--floors", type=float, nargs="*", default=[0.8, 0.9, 0.95], help="as shares of its mean")
     arguments = parser.parse_args()
     torch.set_num_threads(1)

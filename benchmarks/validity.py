@@ -15,7 +15,7 @@ from certification import outcomes, risk
 from certification.certificate import Claim
 from certification.judge import judge
 from certification.off_policy import Evaluator, Log
-from certification.off_policy.secured import secure
+from certification.off_policy.secured import own_outcomes
 from certification.shadow import Shadow
 from controller.terminal import table
 from spar import seeds
@@ -101,7 +101,7 @@ def tied_in_live_traffic(count: int, rng: np.random.Generator) -> Rates:
                     if number <= 2 - won:
                         writer.append(step | {"episode_id": str(key), "step": number} | ending)
             log = Log.of(list(reader.poll()), Spaces(observation_shape=(1,), action_shape=(1,)), terms)
-            runs.append(secure(log, terms.task).outcomes)
+            runs.append(own_outcomes(log, terms.task))
         writer.close()
     return rates(claim_of(terms.task, 0.7, "canary"), np.array(runs), first_to_finish(np.array(runs)))
 

@@ -10,7 +10,7 @@ import numpy as np
 from certification.certificate import Claim
 from certification.off_policy import Evaluator, Log
 from certification.off_policy.diagnosis import Diagnosis
-from certification.off_policy.secured import secure
+from certification.off_policy.secured import own_outcomes
 from certification.outcomes import NOTHING, effective_sample_size
 from certification.projection import episodes_to_pass, resampled_episodes_to_pass
 from certification.screening import FEWEST_EPISODES, MOST_ROLLOUTS
@@ -98,8 +98,7 @@ def live_pilot(claim: Claim, policy: Policy, workspace: Workspace) -> Pilot:
     pace = (max(times) - min(times)) / (len(times) - 1)
     log = Log.of(recent.episodes, policy.spec.spaces, claim.terms)
     if claim.canary_share:
-        outcomes = np.concatenate([secure(part, claim.terms.task).outcomes for part in log.parts()])
-        return Pilot(claim, outcomes, pace / claim.canary_share)
+        return Pilot(claim, own_outcomes(log, claim.terms.task), pace / claim.canary_share)
     require_propensities(workspace.policy(incumbent))
     evaluator = Evaluator(Runner(policy), claim.terms.task, logging_policies(workspace))
     claim, outcomes = evaluator.prepare(claim, log)

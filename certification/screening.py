@@ -26,11 +26,14 @@ class Screening:
     def gain(self) -> float:
         return float(np.mean(self.pilot["low"] - self.incumbent))
 
-    @property
-    def clear(self) -> bool:
-        """Whether the gain's sign is plain: about 2.5 standard errors from zero."""
-        spread = float(np.std(self.pilot["low"] - self.incumbent))
-        return abs(self.gain) * math.sqrt(len(self.pilot) - 1) > 2.5 * spread
+    def settled(self, floor: float, differing: int = 0) -> bool:
+        """Whether more episodes are unlikely to change the answer.
+
+        Rare rewards make a standard error unreliable, so a caller may ask that enough episodes differ.
+        """
+        gains = self.pilot["low"] - self.incumbent
+        plain = _sign_is_plain(gains) and (self.gain < 0 or _sign_is_plain(self.pilot["low"] - floor))
+        return plain and int(np.count_nonzero(gains)) >= differing
 
     @property
     def summary(self) -> str:
@@ -61,3 +64,8 @@ class Screening:
                 f"It would need about {cost:,.0f} episodes, over the budget of {claim.max_episodes:,}. {self.summary}"
             )
         return None
+
+
+def _sign_is_plain(values: Array) -> bool:
+    """Whether their mean is 2.5 standard errors from zero."""
+    return bool(abs(values.mean()) * math.sqrt(len(values) - 1) > 2.5 * values.std())

@@ -12,7 +12,7 @@ import numpy as np
 from certification.certificate import Claim
 from certification.off_policy import Evaluator, Log
 from certification.off_policy.diagnosis import Diagnosis
-from certification.off_policy.secured import secure
+from certification.off_policy.secured import own_outcomes
 from certification.outcomes import NOTHING
 from certification.screening import FEWEST_EPISODES, FEWEST_LOGGED_EPISODES, MOST_ROLLOUTS, Screening
 from certification.shadow import Shadow
@@ -55,7 +55,8 @@ class Simulated:
             known = yield from self.pilot(incumbent, self._incumbent.get(incumbent.digest, NOTHING), count)
             self._incumbent = {incumbent.digest: known}
             screening = Screening(pilot, known["low"][:count])
-            if screening.clear or pilot["steps"].sum() * 2 > self._screening_steps or count >= MOST_ROLLOUTS:
+            spent = pilot["steps"].sum() * 2 > self._screening_steps or count >= MOST_ROLLOUTS
+            if spent or screening.settled(claim.floor):
                 return claim, screening
             count *= 2
 
@@ -87,7 +88,7 @@ class Live:
     def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
         task = self._workspace.settings.task
         for log in _fresh(self._workspace, policy, trial, start, trial.version):
-            yield secure(log, task).outcomes
+            yield own_outcomes(log, task)
 
 
 class OffPolicy:
@@ -110,7 +111,7 @@ class OffPolicy:
                 if why := Diagnosis(evaluator, log).out_of_reach(best, pilot, claim.max_episodes or 1):
                     raise Refused(why)
                 screening = Screening(pilot, np.minimum(pilot["return"], claim.terms.task.declared_range[1]))
-                if screening.clear or full:
+                if full or screening.settled(claim.floor, differing=50):
                     return best, screening
                 wanted = int(1.5 * len(log))
             time.sleep(_WAIT_SECONDS)

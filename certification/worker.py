@@ -26,7 +26,7 @@ class _Withdrawn(BaseException):
 class Worker:
     def __init__(self, connection: Connection, terms: Terms, folder: Path, episode_seconds: float) -> None:
         self._connection, self._terms, self._episode_seconds = connection, terms, episode_seconds
-        self._simulators = Simulators(terms.task, folder, terms.requirements.bad_event)
+        self._simulators = Simulators(terms.task, folder, terms.requirements.bad_event, rewards_only=True)
         self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._runners: dict[str, Runner] = {}
         self._current_job = 0

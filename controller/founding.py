@@ -13,6 +13,7 @@ from controller.rules import events
 from spar import seeds
 from spar.datasets import Dataset, read_d4rl
 from spar.errors import BadInput
+from spar.files import write_durably
 from spar.graphs import read_policy
 from spar.ledger import Ledger
 from spar.policy import Policy, Spaces
@@ -37,6 +38,7 @@ def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspa
     if task.env or settings.gate.floor is not None:
         task.declared_range  # noqa: B018  (refuse before anything slow)
     dataset = read_d4rl(folder / settings.training.dataset, task.horizon) if settings.training.dataset else None
+    checkpoint = None
     if policy_file:
         policy = read_policy(policy_file, settings.policy, spaces)
         spaces = policy.spec.spaces
@@ -48,20 +50,22 @@ def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspa
             f"Dropped for want of a next observation: {dataset.dropped:,}."
         )
         if policy_file is None:
-            policy = _pretrained(dataset, spaces, settings)
+            policy, checkpoint = _pretrained(dataset, spaces, settings)
 
     existing = next(place for place in (folder, *folder.parents) if place.exists())
     with tempfile.TemporaryDirectory(dir=existing, prefix=".spar-") as draft:
         origin = f"file {policy_file.name}" if policy_file else "pretraining"
         _build(Path(draft), folder, settings, policy, origin, dataset.mean_return(task) if dataset else None)
+        if checkpoint:
+            write_durably(Workspace(Path(draft)).checkpoint, checkpoint)
         _move(Path(draft), folder)
     return Workspace(folder)
 
 
-def _pretrained(dataset: Dataset, spaces: Spaces | None, settings: Settings) -> Policy:
-    from training import pretrain
+def _pretrained(dataset: Dataset, spaces: Spaces | None, settings: Settings) -> tuple[Policy, bytes]:
+    from training import Recipe, pretrain
 
-    with terminal.progress("Pretraining", "updates", settings.training.pretraining_updates) as advance:
+    with terminal.progress("Pretraining", "updates", Recipe.of(settings.training).pretraining_updates) as advance:
         return pretrain(dataset, spaces, settings, advance)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spar.errors import BadInput, first_line
+from spar.experience.segments import parse
 from spar.ledger import State, Version
 from spar.ledger.lease import Lease
 from spar.workspace import Workspace
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 CHAMPION = "champion"
+_CURVES = ("learner_return", "updates", "live_steps", "simulator_steps")
 _POLL_SECONDS, _RETRY_SECONDS, _LAST_SYNC_SECONDS = 0.2, 5, 20
 
 
@@ -68,6 +70,7 @@ class Registry:
         self._client = connect(workspace)
         self._mirrored: dict[int, tuple[str, str, str]] = {}  # version → model version, run, row's hash
         self._revision = 0
+        self._curves: tuple[str, int] | None = None
         self._experiment = self._ensure_experiment()
         if not any(model.name == self._name for model in self._client.search_registered_models(self._named())):
             self._client.create_registered_model(self._name)
@@ -82,13 +85,37 @@ class Registry:
 
     def sync(self) -> None:
         state = self._workspace.ledger.state()
-        if state.revision == self._revision:
-            return
+        if state.revision != self._revision:
+            self._mirror_versions(state)
+        self._mirror_curves(state)
+
+    def _mirror_versions(self, state: State) -> None:
         self._mirror(state, state.incumbent)
         self._client.set_registered_model_alias(self._name, CHAMPION, self._mirrored[state.head.incumbent][0])
         for version in state.versions.values():
             self._mirror(state, version)
         self._revision = state.revision
+
+    def _mirror_curves(self, state: State) -> None:
+        """The trainer's metrics, in a run of their own that is tagged with how far into their file it is."""
+        from mlflow.entities import Metric, RunTag
+
+        path = self._workspace.metrics
+        if not path.exists():
+            return
+        if self._curves is None:
+            tag = {"spar.trainer": state.head.workspace}
+            runs = self._client.search_runs([self._experiment], f"tags.`spar.trainer` = '{state.head.workspace}'")
+            run = runs[0] if runs else self._client.create_run(self._experiment, tags=tag, run_name="trainer")
+            self._curves = run.info.run_id, int(run.data.tags.get("spar.read", 0))
+        run_id, offset = self._curves
+        with path.open("rb") as file:
+            file.seek(offset)
+            for row in parse(file):
+                at, step = int(row["time"] * 1000), row["live_steps"] + row["simulator_steps"]
+                metrics = [Metric(name, row[name], at, step) for name in _CURVES if row[name] is not None]
+                self._client.log_batch(run_id, metrics, tags=[RunTag("spar.read", str(file.tell()))])
+                self._curves = run_id, file.tell()
 
     def _mirror(self, state: State, version: Version) -> None:
         # In the ledger's order, so that in a fresh registry the numbers agree.

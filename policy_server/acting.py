@@ -44,9 +44,10 @@ class Acting:
         served = self._version_for(request, last.reply["version"] if last and step else None, step)
         observation = _checked(request.observation, served.runner)
         observation_hash = hash(observation.tobytes())
-        if last and step == expected - 1 and observation_hash == last.observation_hash and self._stands(last):
+        retry = last is not None and step == expected - 1 and observation_hash == last.observation_hash
+        if last and retry and self._stands(last):
             return last.reply
-        if 0 < step < expected and not (last and step == expected - 1 and observation_hash == last.observation_hash):
+        if 0 < step < expected and not retry:
             raise HTTPException(409, f"This episode is past step {step}: its next step is {expected}.")
 
         entry = {

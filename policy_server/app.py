@@ -36,8 +36,8 @@ def create_app(workspace: Workspace) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def bad_request(_: Request, error: RequestValidationError) -> Response:
         problems = [problem | {"loc": problem["loc"][1:] or ["body"]} for problem in error.errors()]
-        if problems[0]["type"] == "json_invalid":
-            return _json({"detail": "The body is not JSON."}, 422)
+        if problems[0]["type"] in ("json_invalid", "model_attributes_type"):
+            return _json({"detail": "The body must be a JSON object, sent as application/json."}, 422)
         return _json({"detail": explain(problems).encode(errors="replace").decode()}, 422)
 
     @app.post("/v1/act", response_model=Action)

@@ -1,5 +1,6 @@
 """Offline data sets in D4RL's HDF5 layout."""
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 from spar.arrays import Array
 from spar.episodes import Episode
 from spar.errors import BadInput, first_line
+from spar.files import write_durably
 from spar.policy import Spaces
 from spar.task import Task
 
@@ -79,7 +81,7 @@ def read_d4rl(path: Path, horizon: int | None = None) -> Dataset:
 def write_d4rl(path: Path, episodes: list[Episode]) -> None:
     """Whole episodes, each with its final observation."""
     lasts = [np.arange(len(episode)) == len(episode) - 1 for episode in episodes]
-    with h5py.File(path, "w") as file:
+    with h5py.File(content := io.BytesIO(), "w") as file:
         for name in ("observations", "actions", "rewards"):
             file[name] = np.concatenate([getattr(episode, name) for episode in episodes])
         file["next_observations"] = np.concatenate(
@@ -87,6 +89,7 @@ def write_d4rl(path: Path, episodes: list[Episode]) -> None:
         )
         terminals = np.concatenate([last & e.terminated for last, e in zip(lasts, episodes, strict=True)])
         file["terminals"], file["timeouts"] = terminals, np.concatenate(lasts) & ~terminals
+    write_durably(path, content.getvalue())
 
 
 def _time_limits(terminals: Array, horizon: int | None) -> Array:

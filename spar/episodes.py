@@ -28,7 +28,7 @@ class Episode:
     ended_at: float = 0.0
 
     def __len__(self) -> int:
-        return len(self.actions)
+        return len(self.rewards)
 
     def total(self, task: Task) -> float:
         """The return, as the task defines it."""

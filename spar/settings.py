@@ -16,6 +16,7 @@ ExplorationKind = Literal["none", "gaussian", "epsilon_greedy", "softmax"]
 BoundKind = Literal["betting", "hoeffding"]
 Estimator = Literal["doubly_robust", "importance_sampling"]
 Source = Literal["shadow", "off_policy", "canary"]
+Reset = Literal["none", "actor_head", "critic_head", "heads", "last_layers", "lora", "encoder", "full"]
 Switch = Literal["hard", "polyak", "trust_region"]
 
 
@@ -110,38 +111,44 @@ class ServerSettings(Record):
 
 
 class TrainingSettings(Record):
-    """The background trainer."""
+    """The background trainer. A setting that is left unset takes its preset's value."""
 
     dataset: Path | None = None
     """An offline data set in D4RL's HDF5 layout."""
-    reset: Literal["lora", "head"] = "lora"
-    """Train LoRA adapters and the head, or a fresh head. The encoder's own weights stay frozen."""
+    preset: Literal["default", "gcql", "gctd3bc"] = "default"
+    """The algorithm: spar's own, or one of the two in the APL paper."""
+    reset: Reset | Literal["auto"] | None = None
+    """Which weights train, and from what start. `auto` goes from lora to none to full as progress stalls."""
+    reset_layers: int = Field(2, ge=1)
+    """How many layers `last_layers` resets."""
     lora_rank: int = Field(16, ge=1)
     """The rank of each adapter."""
-    anchor_weight: float = Field(0.03, ge=0)
-    """The penalty on the squared distance from the incumbent's action."""
-    offline_share: float = Field(0.5, ge=0, le=1)
-    """The share of each batch from the data set and older episodes; the rest is from recent ones."""
-    updates_per_step: float = Field(3, gt=0)
-    """Updates for each new step of experience."""
-    simulator_steps: int = Field(100_000, ge=0)
-    """Steps that the learner may explore in the simulator, each time the trainer starts."""
-    checkpoint_updates: int = Field(5000, ge=1)
-    """Updates between candidates."""
-    pretraining_updates: int = Field(20_000, ge=1)
+    penalty_weight: float | None = Field(None, ge=0)
+    """How strongly the learner is held to the incumbent, or under APL to the data."""
+    offline_share: float | None = Field(None, ge=0, le=1)
+    """Alpha: the share of replay from the data set and all older episodes. The rest is from recent ones."""
+    updates_per_step: float | None = Field(None, gt=0)
+    """The update-to-data ratio."""
+    pretraining_updates: int | None = Field(None, ge=1)
     """Updates that make a first policy from the data set."""
-    replay_steps: int = Field(1_000_000, ge=1000)
-    """The most steps that replay holds."""
-    hidden_size: int = Field(64, ge=4)
-    """The width of the critics, and of a pretrained policy."""
-    batch_size: int = Field(128, ge=2)
+    hidden_size: int | None = Field(None, ge=4)
+    """The width of the critics, and of a pretrained or distilled policy."""
+    batch_size: int | None = Field(None, ge=2)
     """Transitions in each update."""
-    learning_rate: float = Field(1e-3, gt=0)
+    learning_rate: float | None = Field(None, gt=0)
     """Adam's step size."""
-    discount: float = Field(0.99, ge=0, lt=1)
+    discount: float | None = Field(None, ge=0, lt=1)
     """The critics' discount. It has no bearing on certificates."""
+    simulator_steps: int = Field(100_000, ge=0)
+    """Steps that the learner may explore in the simulator for each incumbent."""
+    checkpoint_updates: int = Field(5000, ge=1)
+    """Updates between checkpoints. Each hands over a candidate, unless the last is still open."""
+    replay_megabytes: int = Field(2048, ge=1)
+    """The most memory that replay takes. It holds at most 3,000,000 transitions, and drops the oldest."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`auto` takes a CUDA GPU if there is one."""
     threads: int = Field(1, ge=1)
-    """Threads for torch."""
+    """Threads for torch. More would take cores from serving."""
     seed: int = Field(0, ge=0)
     """The trainer's random seed."""
 

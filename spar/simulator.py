@@ -1,21 +1,22 @@
 """Simulators, and running a policy in them."""
 
 import importlib
-import math
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
 
 from spar.arrays import Array
+from spar.distributions import Distribution
 from spar.episodes import Episode
 from spar.errors import BadInput, SimulatorFault, first_line, require_extra
 from spar.policy import Spaces
-from spar.runner import Runner
 from spar.task import Task
 
 Env = gymnasium.Env[Any, Any]
@@ -30,6 +31,7 @@ def make_env(task: Task, folder: Path) -> Env:
         sys.path += [place for place in (str(folder), str(Path.cwd())) if place not in sys.path]
     elif name in gymnasium.registry and "mujoco" in str(gymnasium.registry[name].entry_point):
         require_extra("mujoco", "mujoco")
+        importlib.import_module("mujoco").set_mju_user_warning(_mujoco_warning)
     try:
         if module and name.isidentifier():
             env: Env = getattr(importlib.import_module(module), name)(**task.env_kwargs)
@@ -37,6 +39,13 @@ def make_env(task: Task, folder: Path) -> Env:
         return gymnasium.make(task.env, max_episode_steps=task.horizon, disable_env_checker=True, **task.env_kwargs)
     except Exception as error:
         raise BadInput(f"Cannot make the task {task.env}: {first_line(error)}") from None
+
+
+@cache
+def _mujoco_warning(message: str) -> None:
+    """Left alone, MuJoCo repeats itself and writes a log into the current folder. Deprecations are Gymnasium's."""
+    if "deprecated" not in message:
+        logging.getLogger(__name__).warning("MuJoCo: %s", message)
 
 
 def spaces_of(task: Task, folder: Path) -> Spaces:
@@ -56,6 +65,14 @@ def spaces_of(task: Task, folder: Path) -> Spaces:
     return Spaces(observation_shape=observations.shape, action_shape=actions.shape, low=low, high=high)
 
 
+class Player(Protocol):
+    """A `Runner`, or a learner that explores in its own way."""
+
+    dtype: np.dtype[Any]
+
+    def distribution(self, observations: Array) -> tuple[Distribution, Array]: ...
+
+
 @dataclass(slots=True)
 class _Run:
     env: Env
@@ -72,7 +89,9 @@ class _Run:
 class Simulators:
     """Runs episodes side by side, so that one inference serves a step of them all."""
 
-    def __init__(self, task: Task, folder: Path, bad_event: str | None = None) -> None:
+    def __init__(self, task: Task, folder: Path, bad_event: str | None = None, *, rewards_only: bool = False) -> None:
+        """With `rewards_only`, episodes come without their observations and actions, and a little faster."""
+        self._rewards_only = rewards_only
         self._task, self._folder, self._bad_event = task, folder, bad_event
         self._envs: list[Env] = []
         self.saw_bad_event_key = False
@@ -82,7 +101,7 @@ class Simulators:
             self._envs.append(make_env(self._task, self._folder))
             on_each()
 
-    def run(self, runner: Runner, seeds: Sequence[int], on_step: Callable[[], None] = lambda: None) -> list[Episode]:
+    def run(self, runner: Player, seeds: Sequence[int], on_step: Callable[[], None] = lambda: None) -> list[Episode]:
         """One episode for each seed, in their order. One that the policy's fault ended is not `whole`."""
         self.reserve(len(seeds), on_step)
         try:
@@ -96,6 +115,8 @@ class Simulators:
             raise
         except Exception as error:
             raise SimulatorFault(f"The simulator raised {type(error).__name__}: {first_line(error)}") from error
+        if not all(np.isfinite(run.rewards).all() for run in runs):
+            raise SimulatorFault("The simulator returned a reward that is not finite.")
         return [
             Episode(
                 np.array(run.observations),
@@ -118,22 +139,22 @@ class Simulators:
         observation, info = env.reset(seed=seed)
         return _Run(env, observation, str(info["context"]) if "context" in info else None)
 
-    def _step(self, runner: Runner, runs: list[_Run], rng: np.random.Generator) -> list[_Run]:
+    def _step(self, runner: Player, runs: list[_Run], rng: np.random.Generator) -> list[_Run]:
         observations = np.array([run.observation for run in runs], runner.dtype)
         if not np.isfinite(observations).all():
             raise SimulatorFault("The simulator returned an observation that is not finite.")
         distribution, faults = runner.distribution(observations)
         actions = distribution.sample(rng)
+        if not self._rewards_only:
+            for index in np.flatnonzero(~faults):
+                runs[index].observations.append(observations[index])
+                runs[index].actions.append(actions[index].copy())  # a simulator may write to what it is given
         horizon, event, going = self._task.horizon, self._bad_event, []
-        for run, observation, action, fault in zip(runs, observations, actions, faults.tolist(), strict=True):
+        for run, action, fault in zip(runs, actions, faults.tolist(), strict=True):
             if fault:
                 run.faulted = True
                 continue
             run.observation, reward, terminated, truncated, info = run.env.step(action)
-            if not math.isfinite(reward):
-                raise SimulatorFault("The simulator returned a reward that is not finite.")
-            run.observations.append(observation)
-            run.actions.append(action)
             run.rewards.append(float(reward))
             if event in info:
                 self.saw_bad_event_key = True

@@ -21,6 +21,8 @@ class Workspace:
         self.policies = PolicyStore(folder / "policies")
         self.experience = folder / "experience"
         self.metrics = folder / "training" / "metrics.v1.jsonl"
+        self.checkpoint = folder / "training" / "checkpoint.npz"
+        self.explored = folder / "training" / "explored"
 
     @cached_property
     def ledger(self) -> Ledger:

@@ -87,6 +87,19 @@ def linear(weight, bias=None, *, output="action", batch="batch", dtype=np.float3
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
 
 
+def chain(*steps, shape=(1,), output="action"):
+    """A graph of steps such as ("MatMul", weight) or ("Relu",), each fed by the one before."""
+    names = ["obs", *(f"x{index}" for index in range(1, len(steps))), output]
+    nodes, tensors = [], []
+    for index, (kind, *operands) in enumerate(steps):
+        own = [numpy_helper.from_array(np.float32(value), f"c{index}.{at}") for at, value in enumerate(operands)]
+        nodes.append(helper.make_node(kind, [names[index], *(tensor.name for tensor in own)], [names[index + 1]]))
+        tensors += own
+    first = helper.make_tensor_value_info("obs", TensorProto.FLOAT, ["batch", *shape])
+    graph = helper.make_graph(nodes, "chain", [first], [helper.make_empty_tensor_value_info(output)], tensors)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+
+
 def threshold(at):
     """For `Sign`: action 1 above `at`. Greedy, it returns 1 − |at| / 2."""
     return linear([[0, 1]], [0, -at], output="logits")

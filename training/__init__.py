@@ -5,6 +5,7 @@ from spar.errors import require_extra
 require_extra("torch", "train")
 
 from training.pretraining import pretrain  # noqa: E402
-from training.trainer import Trainer  # noqa: E402
+from training.recipes import Recipe  # noqa: E402
+from training.trainer import Trainer, train  # noqa: E402
 
-__all__ = ["Trainer", "pretrain"]
+__all__ = ["Recipe", "Trainer", "pretrain", "train"]

@@ -1,7 +1,5 @@
 """Adam over one flat buffer. For networks this small, torch's own spends longer on bookkeeping than on sums."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -18,13 +16,17 @@ def flatten(weights: list[nn.Parameter]) -> Tensor:
 class Adam:
     def __init__(self, weights: list[nn.Parameter], learning_rate: float) -> None:
         self.flat = flatten(weights)
-        self._weights, self._learning_rate, self._steps = weights, learning_rate, 0
-        self._mean, self._square = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
+        self._weights, self._learning_rate = weights, learning_rate
+        # One more entry averages a gradient that is always 1. That is Adam's correction for starting from zero,
+        # with no count of steps on the host.
+        self._one = self.flat.new_ones(1)
+        self.moments = self.flat.new_zeros(2, len(self.flat) + 1)
+        self._mean, self._square = self.moments
 
     def descend(self, loss: Tensor) -> None:
-        gradient = torch.cat([part.reshape(-1) for part in torch.autograd.grad(loss, self._weights)])
-        self._steps += 1
+        parts = torch.autograd.grad(loss, self._weights, materialize_grads=True)
+        gradient = torch.cat([*(part.reshape(-1) for part in parts), self._one])
         self._mean.lerp_(gradient, 1 - _BETAS[0])
         self._square.lerp_(gradient.square_(), 1 - _BETAS[1])
-        unbiased = math.sqrt(1 - _BETAS[1] ** self._steps) / (1 - _BETAS[0] ** self._steps)
-        self.flat.addcdiv_(self._mean, self._square.sqrt().add_(1e-8), value=-self._learning_rate * unbiased)
+        step = self._mean / self._square.sqrt().add_(1e-8)
+        self.flat.addcdiv_(step[:-1], step[-1], value=-self._learning_rate)

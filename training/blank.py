@@ -23,19 +23,23 @@ def blank_graph(spaces: Spaces, mean: Array, deviation: Array, hidden_size: int,
         if (high - low).max() < 1e6:
             steps += [("Tanh", []), ("Mul", [(high - low) / 2]), ("Add", [(high + low) / 2])]
 
+    shape = (outputs,) if spaces.choices else spaces.action_shape
+    if len(shape) != 1:
+        steps.append(("Reshape", [np.array([-1, *shape])]))
+
     output = "logits" if spaces.choices else "action"
     names = ["observation", *(f"x{index}" for index in range(1, len(steps))), output]
     nodes, initializers = [], []
     for (source, target), (kind, operands) in zip(pairwise(names), steps, strict=True):
         tensors = [
-            numpy_helper.from_array(operand.astype(np.float32), f"{target}.{index}")
+            numpy_helper.from_array(operand.astype(np.int64 if kind == "Reshape" else np.float32), f"{target}.{index}")
             for index, operand in enumerate(operands)
         ]
         nodes.append(helper.make_node(kind, [source, *(tensor.name for tensor in tensors)], [target]))
         initializers += tensors
     first, last = (
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
-        for name, shape in ((names[0], spaces.observation_shape), (output, (outputs,)))
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *sizes])
+        for name, sizes in ((names[0], spaces.observation_shape), (output, shape))
     )
     graph = helper.make_graph(nodes, "policy", [first], [last], initializers)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9, producer_name="spar")

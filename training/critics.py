@@ -1,4 +1,4 @@
-"""Twin critics, computed as one batched network."""
+"""An ensemble of critics, computed as one batched network."""
 
 import math
 from itertools import pairwise
@@ -8,41 +8,48 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spar.arrays import Array
+from training.recipes import Recipe
+
+
+class Stacked(nn.Module):
+    """One linear layer of every critic."""
+
+    def __init__(self, count: int, fan_in: int, fan_out: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter((2 * torch.rand(count, fan_in, fan_out) - 1) / math.sqrt(fan_in))
+        self.bias = nn.Parameter(torch.zeros(count, 1, fan_out))
 
 
 class Critics(nn.Module):
-    """Q(s, a) from each of two networks. Layer normalisation keeps values tame far from the data.
+    """Q(s, a) from each critic. A discrete action comes as probabilities, and gets its expected value."""
 
-    A discrete action comes as probabilities, and its value is the expectation under them.
-    """
+    shift: Tensor
+    gain: Tensor
 
-    def __init__(self, mean: Array, deviation: Array, action_size: int, hidden_size: int, discrete: bool) -> None:
+    def __init__(self, mean: Array, deviation: Array, action_scale: Tensor, discrete: bool, recipe: Recipe) -> None:
         super().__init__()
-        self._mean, self._scale = torch.from_numpy(mean), torch.from_numpy(1 / deviation)
-        self._discrete = discrete
-        inputs, outputs = (len(mean), action_size) if discrete else (len(mean) + action_size, 1)
-        self._layers = [
-            (
-                nn.Parameter((2 * torch.rand(2, fan_in, fan_out) - 1) / math.sqrt(fan_in)),
-                nn.Parameter(torch.zeros(2, 1, fan_out)),
-            )
-            for fan_in, fan_out in pairwise([inputs, hidden_size, hidden_size, outputs])
-        ]
-        self._registered = nn.ParameterList([tensor for layer in self._layers for tensor in layer])
+        self._discrete, self._layer_norm = discrete, recipe.layer_norm
+        shift, gain = torch.tensor(-mean / deviation), torch.tensor(1 / deviation)
+        if not discrete:
+            shift, gain = torch.cat([shift, torch.zeros(len(action_scale))]), torch.cat([gain, 1 / action_scale.cpu()])
+        self.register_buffer("shift", shift)
+        self.register_buffer("gain", gain)
+        sizes = [len(shift), recipe.hidden_size, recipe.hidden_size, len(action_scale) if discrete else 1]
+        self.layers = [Stacked(recipe.critics, fan_in, fan_out) for fan_in, fan_out in pairwise(sizes)]
+        self._registered = nn.ModuleList(self.layers)
+        self.to(action_scale.device)
 
-    def normalised(self, observations: Tensor) -> Tensor:
-        return (observations - self._mean) * self._scale
-
-    def forward(self, normalised: Tensor, actions: Tensor, only: int | None = None) -> Tensor:
-        """[critics, rows]. With `only`, that critic alone, and its weights take no gradient."""
+    def forward(self, observations: Tensor, actions: Tensor, only: Tensor | slice | None = None) -> Tensor:
+        """[critics, rows]. With `only`, just those critics, and their weights take no gradient."""
         layers: list[tuple[Tensor, Tensor]] = [
-            (weight, bias) if only is None else (weight.data[only : only + 1], bias.data[only : only + 1])
-            for weight, bias in self._layers
+            (layer.weight, layer.bias) if only is None else (layer.weight.data[only], layer.bias.data[only])
+            for layer in self.layers
         ]
-        x = normalised if self._discrete else torch.cat([normalised, actions], dim=1)
-        x = x.expand(2 if only is None else 1, -1, -1)
+        x = observations if self._discrete else torch.cat([observations, actions], dim=1)
+        x = torch.addcmul(self.shift, x, self.gain).expand(len(layers[0][0]), -1, -1)
         for weight, bias in layers[:-1]:
-            x = functional.layer_norm(torch.baddbmm(bias, x, weight), weight.shape[-1:]).relu()
+            x = torch.bmm(x, weight).add_(bias)
+            x = (functional.layer_norm(x, weight.shape[-1:]) if self._layer_norm else x).relu_()
         weight, bias = layers[-1]
         if self._discrete:
             return (torch.baddbmm(bias, x, weight) * actions).sum(dim=2)

@@ -1,100 +1,116 @@
-"""The update: TD3, with the actor held near an anchor.
+"""The one update loop."""
 
-    critics:  (Q(s, a) − r − γ min Q'(s', π'(s') + noise))²
-    actor:    −Q(s, π(s)) / mean|Q| + w (π(s) − anchor(s))²
-
-Behind a gate the live data is the incumbent's, so it never corrects the learner's own errors. The anchor
-keeps the learner where that data still speaks of it. Offline, the anchor is the data's action: TD3+BC.
-"""
-
+import random
 from copy import deepcopy
+from enum import Enum, auto
 
 import torch
-from torch import Tensor
-from torch.nn.functional import mse_loss
+from torch import Tensor, nn
 
-from spar.settings import TrainingSettings
 from training.actor import Actor
 from training.adam import Adam, flatten
 from training.critics import Critics
-from training.replay import Batch, Replay
+from training.devices import Captures
+from training.objectives import OBJECTIVES, Networks
+from training.recipes import Recipe
+from training.replay import Replay
 
-ROUND = 8
-"""Updates between moves of the target networks. Their targets are computed in one pass."""
-TARGET_RATE = 0.08
-TARGET_SMOOTHING_SIGMA = 0.1
-ACTOR_DELAY = 2
+_DIVERGENCE_FACTOR = 100
 
 
-def configure_torch(settings: TrainingSettings) -> None:
-    torch.manual_seed(settings.seed)
-    torch.set_num_threads(settings.threads)
-    torch.set_flush_denormal(True)  # Adam's moments for idle units decay into these, which are very slow
+class Phase(Enum):
+    PRETRAIN = auto()
+    """Offline, with the penalty on every batch."""
+    EVALUATE = auto()
+    """The critics learn the value of the actor as it is."""
+    IMITATE = auto()
+    """After a reset: the actor copies the anchor, and the critics learn its value."""
+    IMPROVE = auto()
 
 
 class Learner:
-    def __init__(self, actor: Actor, anchor: Actor | None, replay: Replay, settings: TrainingSettings) -> None:
-        self.anchor, self.updates = anchor, 0
-        self._replay, self._settings = replay, settings
-        spaces = actor.policy.spec.spaces
-        self._discrete = spaces.choices is not None
-        self.action_scale = torch.ones(replay.action_size)
-        """Half the width of the action limits, so that noise and penalties suit any units."""
-        if spaces.low is not None and spaces.high is not None:
-            half = (torch.tensor(spaces.high) - torch.tensor(spaces.low)) / 2
-            self.action_scale = torch.where((half > 0) & (half < 1e6), half, 1.0)
-        self._critics = Critics(*replay.observation_moments(), replay.action_size, settings.hidden_size, self._discrete)
-        self._target_critics = deepcopy(self._critics)
-        self._critic_adam = Adam(_trained(self._critics), settings.learning_rate)
-        self._target_critic_weights = flatten(_trained(self._target_critics))
-        self.adopt(actor)
+    def __init__(self, actor: Actor, replay: Replay, recipe: Recipe, seed: int = 0, capture: bool = True) -> None:
+        self.updates = 0
+        self.critics = Critics(*replay.observation_moments(), actor.scale, actor.discrete, recipe)
+        self.objective = OBJECTIVES[recipe.objective](actor, recipe)
+        self._replay, self._recipe, self._coin = replay, recipe, random.Random(seed)
+        unit = replay.typical_reward() if recipe.normalise_rewards else 1.0
+        self._reward_unit = torch.tensor(float(unit), device=actor.device)
+        self._captures = Captures(capture and actor.device.type == "cuda")
+        self._anchor: Actor | None = None
+        self.restart(actor)
 
-    def adopt(self, actor: Actor) -> None:
-        """Train this actor from now on, with the critics as they are."""
-        self.actor, self._target_actor = actor, deepcopy(actor)
-        self._actor_adam = Adam(_trained(actor), self._settings.learning_rate)
-        self._target_actor_weights = flatten(_trained(self._target_actor))
+    def restart(self, actor: Actor) -> None:
+        """Go on with this actor, and with whichever weights now take gradients. Call it after a reset."""
+        self.actor, rate = actor, self._recipe.learning_rate
+        self._networks = networks = Networks(actor, self.critics, deepcopy(actor), deepcopy(self.critics))
+        self._critic_adam = Adam(_trained(self.critics), rate)
+        self._actor_adam = Adam(_trained(actor) + _trained(self.objective), rate * self._recipe.actor_learning_share)
+        self._target_weights = flatten(_trained(networks.target_critics)), flatten(_trained(networks.target_actor))
+        self._captures.forget()
 
-    def train(self, anchor_weight: float | None) -> None:
-        """One round. With no weight, the actor only imitates its anchor while the critics learn its value."""
-        size = self._settings.batch_size
-        batch = self._replay.sample(ROUND * size, self._settings.offline_share)
+    def anchor_to(self, anchor: Actor) -> None:
+        """Without one, the anchor is the action in the data."""
+        self._anchor = anchor
+        self._captures.forget()
+
+    def train(self, phase: Phase) -> None:
+        """One round of updates."""
+        draws = tuple(self.draw(phase) for _ in range(self._recipe.round))
+        self._captures.run((phase, draws), lambda: self._round(phase, draws))
+        self.updates += len(draws)
+
+    def draw(self, phase: Phase) -> tuple[int, float]:
+        """For one batch: how many of its rows are recent, and the penalty's weight."""
+        recipe = self._recipe
+        if phase is Phase.PRETRAIN:
+            return 0, recipe.pretraining_weight
+        if self._replay.recent <= recipe.online_start:
+            return 0, recipe.penalty_weight
+        if recipe.penalty == "incumbent":
+            return round(recipe.batch_size * (1 - recipe.offline_share)), recipe.penalty_weight
+        return (0, recipe.penalty_weight) if self._coin.random() < recipe.offline_share else (recipe.batch_size, 0)
+
+    @torch.no_grad()
+    def diverged(self) -> bool:
+        """Whether a weight is not finite, or a value is far beyond any that the rewards could add up to."""
+        observations = self._replay.sample(64, (0,)).observations
+        largest = self.critics(observations, self.actor(observations)).abs().max()
+        possible = (self._replay.largest_reward / self._reward_unit + 1) / (1 - self._recipe.discount)
+        return not (largest < _DIVERGENCE_FACTOR * possible and self._actor_adam.flat.isfinite().all())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All of its state, sharing memory with it."""
+        modules = self._networks._asdict() | {"objective": self.objective}
+        tensors = {f"{name}.{key}": value for name in modules for key, value in modules[name].state_dict().items()}
+        moments = {"actor_adam": self._actor_adam.moments, "critic_adam": self._critic_adam.moments}
+        return tensors | moments | {"reward_unit": self._reward_unit}
+
+    def _round(self, phase: Phase, draws: tuple[tuple[int, float], ...]) -> None:
+        recipe, networks, objective, size = self._recipe, self._networks, self.objective, self._recipe.batch_size
+        batch = self._replay.sample(size, tuple(recent for recent, _ in draws))
+        observations, actions = batch.observations.chunk(len(draws)), batch.actions.chunk(len(draws))
+        actor_turns = [] if phase is Phase.EVALUATE else range(recipe.actor_delay - 1, len(draws), recipe.actor_delay)
         with torch.no_grad():
-            states, actions = self._critics.normalised(batch.observations), batch.actions / self.action_scale
-            targets = self._targets(batch)
-            some = slice(ROUND * size // ACTOR_DELAY)
-            anchored = self.anchor(batch.observations[some]) / self.action_scale if self.anchor else actions
-        for update in range(ROUND):
-            rows = slice(update * size, (update + 1) * size)
-            values = self._critics(states[rows], actions[rows])
-            self._critic_adam.descend(mse_loss(values, targets[rows].expand_as(values)))
-            if (update + 1) % ACTOR_DELAY == 0:
-                rows = slice(update // ACTOR_DELAY * size, (update // ACTOR_DELAY + 1) * size)
+            following = objective.next_values(networks, batch.next_observations)
+            targets = torch.addcmul(batch.rewards / self._reward_unit, batch.discounts, following).chunk(len(draws))
+            anchors = dict(enumerate(actions))
+            if self._anchor and actor_turns:
+                anchored = self._anchor(torch.cat([observations[turn] for turn in actor_turns]))
+                anchors = dict(zip(actor_turns, anchored.chunk(len(actor_turns)), strict=True))
+        for turn, (_, weight) in enumerate(draws):
+            self._critic_adam.descend(
+                objective.critic_loss(networks, observations[turn], actions[turn], targets[turn], weight)
+            )
+            if turn in actor_turns and phase is Phase.IMITATE:
                 self._actor_adam.descend(
-                    self._actor_loss(batch.observations[rows], states[rows], anchored[rows], anchor_weight)
+                    ((self.actor(observations[turn]) - anchors[turn]) / self.actor.scale).square().mean()
                 )
-        self._target_critic_weights.lerp_(self._critic_adam.flat, TARGET_RATE)
-        self._target_actor_weights.lerp_(self._actor_adam.flat, TARGET_RATE)
-        self.updates += ROUND
-
-    def _targets(self, batch: Batch) -> Tensor:
-        actions = self._target_actor(batch.next_observations)
-        if not self._discrete:
-            noise = torch.randn_like(actions).clamp_(-2.5, 2.5)
-            actions = self.actor.limited(actions.addcmul(noise, self.action_scale, value=TARGET_SMOOTHING_SIGMA))
-        values = self._target_critics(self._critics.normalised(batch.next_observations), actions / self.action_scale)
-        return torch.addcmul(batch.rewards, batch.discounts, values.amin(dim=0))
-
-    def _actor_loss(
-        self, observations: Tensor, states: Tensor, anchored: Tensor, anchor_weight: float | None
-    ) -> Tensor:
-        actions = self.actor(observations) / self.action_scale
-        distance = mse_loss(actions, anchored)
-        if anchor_weight is None:
-            return distance
-        values: Tensor = self._critics(states, actions, only=self.updates // ROUND % 2)
-        return anchor_weight * distance - values.mean() / (float(values.detach().abs().mean()) + 1e-6)
+            elif turn in actor_turns:
+                self._actor_adam.descend(objective.actor_loss(networks, observations[turn], anchors[turn], weight))
+        for target, adam in zip(self._target_weights, (self._critic_adam, self._actor_adam), strict=True):
+            target.lerp_(adam.flat[: len(target)], recipe.target_rate)
 
 
-def _trained(network: torch.nn.Module) -> list[torch.nn.Parameter]:
+def _trained(network: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in network.parameters() if weight.requires_grad]

@@ -5,34 +5,42 @@ from collections.abc import Callable
 import numpy as np
 
 from spar.datasets import Dataset
-from spar.errors import BadInput
+from spar.errors import BadInput, SparError
 from spar.graphs import make_policy
 from spar.policy import Policy, Spaces
 from spar.settings import Settings
+from training import checkpoints
 from training.actor import Actor
 from training.blank import blank_graph
-from training.learner import Learner, configure_torch
+from training.devices import configure_torch
+from training.learner import Learner, Phase
+from training.recipes import Recipe
 from training.replay import Replay
 
-CLONING_WEIGHT = 0.4
-"""TD3+BC's published balance, α = 2.5, as a weight on the cloning term."""
 
+def pretrain(
+    dataset: Dataset, spaces: Spaces | None, settings: Settings, progress: Callable[[int], None]
+) -> tuple[Policy, bytes]:
+    """The policy, and a checkpoint that hands its critics on to the trainer.
 
-def pretrain(dataset: Dataset, spaces: Spaces | None, settings: Settings, progress: Callable[[int], None]) -> Policy:
-    """TD3+BC. With no simulator to give `spaces`, the data's own extremes are the action limits."""
-    training = settings.training
-    configure_torch(training)
-    rng = np.random.default_rng(training.seed)
-    spaces = spaces or _spaces_of(dataset)
-    replay = Replay(spaces, dataset.steps, training.discount, rng)
-    if not sum(replay.add(episode, offline=True) for episode in dataset.episodes):
+    With no simulator to give `spaces`, the data's own extremes are the action limits.
+    """
+    training, spaces = settings.training, spaces or _spaces_of(dataset)
+    recipe, device = Recipe.of(training), configure_torch(training)
+    replay = Replay(spaces, recipe, training.replay_megabytes, device)
+    if not sum(replay.add(episode, recent=False) for episode in dataset.episodes):
         raise BadInput("The data set has no transition to learn from.")
-    graph = blank_graph(spaces, *replay.observation_moments(), training.hidden_size, rng)
-    learner = Learner(Actor(make_policy(graph, settings.policy, spaces)), None, replay, training)
-    while learner.updates < training.pretraining_updates:
-        learner.train(CLONING_WEIGHT)
+    graph = blank_graph(spaces, *replay.observation_moments(), recipe.hidden_size, np.random.default_rng(training.seed))
+    learner = Learner(Actor(make_policy(graph, settings.policy, spaces), device), replay, recipe, training.seed)
+    while learner.updates < recipe.pretraining_updates:
+        learner.train(Phase.PRETRAIN)
         progress(learner.updates)
-    return learner.actor.export(replay.sample(256, 1).observations.numpy())
+    if learner.diverged():
+        raise SparError("Pretraining diverged. Try a lower training.learning_rate.")
+    policy = learner.actor.export(replay.observations(256))
+    return policy, checkpoints.encode(
+        learner, checkpoints.Progress(parent=1, base=policy.digest, earned=learner.updates)
+    )
 
 
 def _spaces_of(dataset: Dataset) -> Spaces:

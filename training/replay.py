@@ -1,4 +1,7 @@
-"""Replay: transitions of several steps, cut from episodes and never across them."""
+"""Replay in two levels: everything up to a limit, and apart from it the most recent experience.
+
+A transition spans several steps of one episode, and never crosses into the next.
+"""
 
 from typing import NamedTuple
 
@@ -9,9 +12,10 @@ from torch import Tensor
 from spar.arrays import Array
 from spar.episodes import Episode
 from spar.policy import Spaces
+from training.actor import CPU
+from training.recipes import Recipe
 
-LOOKAHEAD = 3
-"""Rewards in each transition before it bootstraps."""
+MOST_STEPS = 3_000_000
 RECENT_STEPS = 20_000
 
 
@@ -24,70 +28,88 @@ class Batch(NamedTuple):
     next_observations: Tensor
 
 
-class _Ring:
-    def __init__(self, capacity: int, width: int) -> None:
-        self.rows = np.empty((capacity, width), np.float32)
-        self.added = 0
-
-    def __len__(self) -> int:
-        return min(self.added, len(self.rows))
-
-    def add(self, rows: Array) -> None:
-        rows = rows[-len(self.rows) :]
-        self.rows[np.arange(self.added, self.added + len(rows)) % len(self.rows)] = rows
-        self.added += len(rows)
-
-
 class Replay:
-    """Everything seen, up to a limit, and apart from it the most recent experience."""
+    """Both levels are rings in one tensor on the device, and sampling never reads a value on the host."""
 
-    def __init__(self, spaces: Spaces, capacity: int, discount: float, rng: np.random.Generator) -> None:
-        self._choices, self._discount, self._rng = spaces.choices, discount, rng
+    def __init__(self, spaces: Spaces, recipe: Recipe, megabytes: float, device: torch.device = CPU) -> None:
+        self._choices, self._recipe, self.device = spaces.choices, recipe, device
         self.observation_size = int(np.prod(spaces.observation_shape))
-        self.action_size = spaces.choices or int(np.prod(spaces.action_shape))
-        self._widths = [self.observation_size, self.action_size, 1, 1, self.observation_size]
-        self._all = _Ring(capacity, sum(self._widths))
-        self._recent = _Ring(min(capacity, RECENT_STEPS), sum(self._widths))
+        action_size = spaces.choices or int(np.prod(spaces.action_shape))
+        self._widths = [self.observation_size, action_size, 1, 1, self.observation_size]
+        rows = max(2, int(megabytes * 2**20 / (4 * sum(self._widths))))
+        recent = min(RECENT_STEPS, rows // 2)
+        self._capacities, self._added = (min(MOST_STEPS, rows - recent), recent), [0, 0]
+        self._rows = torch.empty(sum(self._capacities), sum(self._widths), device=device)
+        self._sizes = torch.zeros(2, dtype=torch.int64, device=device)
+        self._levels: dict[tuple[int, ...], Tensor] = {}
+        self.largest_reward = 0.0
 
     def __len__(self) -> int:
-        return len(self._all)
+        return min(self._added[0], self._capacities[0])
 
-    def add(self, episode: Episode, *, offline: bool = False) -> int:
+    @property
+    def recent(self) -> int:
+        return min(self._added[1], self._capacities[1])
+
+    @property
+    def capacity(self) -> int:
+        return self._capacities[0]
+
+    def add(self, episode: Episode, *, recent: bool = True) -> int:
         """Returns how many transitions the episode gave."""
         if not len(episode):
             return 0
-        rows = self._transitions(episode)
-        self._all.add(rows)
-        if not offline:
-            self._recent.add(rows)
+        rows = torch.from_numpy(self._transitions(episode)).to(self.device)
+        for level in range(1 + recent):
+            kept = rows[-self._capacities[level] :]
+            places = (self._added[level] + torch.arange(len(kept), device=self.device)) % self._capacities[level]
+            self._rows[places + level * self.capacity] = kept
+            self._added[level] += len(kept)
+        self._sizes.copy_(torch.tensor([len(self), self.recent]))
         return len(rows)
 
-    def sample(self, size: int, offline_share: float) -> Batch:
-        old = round(size * offline_share) if len(self._recent) else size
-        draws = ((self._all, old), (self._recent, size - old))
-        rows = np.concatenate([ring.rows[self._rng.integers(len(ring), size=count)] for ring, count in draws if count])
-        rows = rows[self._rng.permutation(size)]
-        observations, actions, rewards, discounts, following = torch.from_numpy(rows).split_with_sizes(self._widths, 1)
+    def sample(self, size: int, recent_rows: tuple[int, ...]) -> Batch:
+        """Batches of `size`, one after another, each with its number of rows from the recent level."""
+        key = (size, *recent_rows)
+        if key not in self._levels:
+            self._levels[key] = torch.cat([torch.arange(size) < count for count in recent_rows]).long().to(self.device)
+        levels = self._levels[key]
+        places = torch.randint(2**62, levels.shape, device=self.device) % self._sizes[levels] + levels * self.capacity
+        observations, actions, rewards, discounts, following = self._rows.index_select(0, places).split_with_sizes(
+            self._widths, 1
+        )
         return Batch(observations, actions, rewards[:, 0], discounts[:, 0], following)
 
+    def observations(self, count: int) -> Array:
+        places = torch.randint(len(self), (count,), device=self.device)
+        return self._rows[places, : self.observation_size].numpy(force=True)
+
     def observation_moments(self) -> tuple[Array, Array]:
-        observations = self._all.rows[: len(self), : self.observation_size]
-        return observations.mean(axis=0), observations.std(axis=0) + 1e-3
+        deviation, mean = torch.std_mean(self._rows[: len(self), : self.observation_size], dim=0, correction=0)
+        return mean.numpy(force=True), deviation.numpy(force=True) + 1e-3
+
+    def typical_reward(self) -> float:
+        """The root mean square for one step, or 1 if all are zero."""
+        rewards = self._rows[: len(self), sum(self._widths[:2])]
+        return float(rewards.square().mean().sqrt()) / self._recipe.lookahead or 1
 
     def _transitions(self, episode: Episode) -> Array:
-        steps = len(episode)
+        steps, discount, lookahead = len(episode), self._recipe.discount, self._recipe.lookahead
         states = episode.observations.reshape(steps, -1)
         final = states[-1:] if episode.final_observation is None else episode.final_observation.reshape(1, -1)
         states = np.concatenate([states, final])
         # With no observation after it, a last step that is not terminal has nothing to bootstrap from.
         usable = steps - (episode.final_observation is None and not episode.terminated)
         starts = np.arange(usable)
-        ends = np.minimum(starts + LOOKAHEAD, usable)
-        padded = np.concatenate([episode.rewards[:usable], np.zeros(LOOKAHEAD)])
-        rewards = np.sum([self._discount**k * padded[k : k + usable] for k in range(LOOKAHEAD)], axis=0)
-        discounts = self._discount ** (ends - starts) * ~((ends == steps) & episode.terminated)
+        ends = np.minimum(starts + lookahead, usable)
+        padded = np.concatenate([episode.rewards[:usable], np.zeros(lookahead)])
+        rewards = np.sum([discount**k * padded[k : k + usable] for k in range(lookahead)], axis=0)
+        discounts = discount ** (ends - starts) * ~((ends == steps) & episode.terminated)
         actions = episode.actions.reshape(steps, -1)[:usable]
         if self._choices:
             actions = actions == np.arange(self._choices)
-        rows = np.column_stack([states[:usable], actions, rewards, discounts, states[ends]])
-        return np.asarray(rows[np.isfinite(rewards)], np.float32)
+        with np.errstate(over="ignore"):
+            rows = np.column_stack([states[:usable], actions, rewards, discounts, states[ends]]).astype(np.float32)
+        sound = np.isfinite(rows).all(axis=1)
+        self.largest_reward = float(np.abs(rewards[sound]).max(initial=self.largest_reward))
+        return np.asarray(rows[sound])

@@ -1,31 +1,46 @@
-"""Reset operators: which of the actor's weights may change, and from what start."""
+"""Reset operators: which weights start afresh, and which stay frozen."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
-from training.actor import Actor, Layer
+from spar.settings import Reset, TrainingSettings
+from training.actor import Actor
+from training.critics import Critics, Stacked
+from training.lifting import Layer
+
+ESCALATION: tuple[Reset, ...] = ("lora", "none", "full")
+"""What `auto` goes through, from the fewest weights that can change to the most."""
+KEEPS_ITS_VALUES: tuple[Reset, ...] = ("lora", "none")
 
 
-def reset_head(actor: Actor) -> None:
-    """A fresh head on the frozen encoder."""
-    head = _freeze_encoder(actor)
-    nn.init.uniform_(head.weight, -1e-2, 1e-2)
-    nn.init.zeros_(head.bias)
-
-
-def add_lora(actor: Actor, rank: int) -> None:
-    """Adapters beside the frozen encoder, zero at first. The head trains on from where it is."""
-    _freeze_encoder(actor)
-    for layer in actor.layers[:-1]:
-        fan_out, fan_in = layer.weight.shape
-        down = torch.randn(rank, fan_in) / math.sqrt(fan_in)
-        layer.adapter = nn.ParameterList([torch.zeros(fan_out, rank), down])
-
-
-def _freeze_encoder(actor: Actor) -> Layer:
-    *encoder, head = actor.layers
-    for layer in encoder:
-        layer.requires_grad_(False)
-    return head
+def apply_reset(kind: Reset, actor: Actor, critics: Critics, settings: TrainingSettings) -> None:
+    head, everything, nothing = slice(-1, None), slice(None), slice(0)
+    last, encoder = slice(-settings.reset_layers, None), slice(-1)
+    # For the actor and for the critics: the layers that start afresh, and the layers that train.
+    plans = {
+        "none": ((nothing, everything), (nothing, everything)),
+        "actor_head": ((head, head), (nothing, everything)),
+        "critic_head": ((nothing, head), (head, head)),
+        "heads": ((head, head), (head, head)),
+        "last_layers": ((last, last), (last, last)),
+        "lora": ((nothing, head), (nothing, everything)),
+        "encoder": ((encoder, everything), (encoder, everything)),
+        "full": ((everything, everything), (everything, everything)),
+    }
+    networks: tuple[Sequence[Layer | Stacked], ...] = actor.layers, critics.layers
+    for layers, (fresh, trained) in zip(networks, plans[kind], strict=True):
+        for layer in layers:
+            layer.requires_grad_(layer in layers[trained])
+        for layer in layers[fresh]:
+            limit = 1 / math.sqrt(layer.weight.shape[1])  # the fan-in, in both kinds of layer
+            nn.init.uniform_(layer.weight, -limit, limit)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    if kind == "lora":
+        for adapted in actor.layers[encoder]:
+            fan_out, fan_in = adapted.weight.shape
+            up, down = torch.zeros(fan_out, settings.lora_rank), torch.randn(settings.lora_rank, fan_in)
+            adapted.adapter = nn.ParameterList([up, down / math.sqrt(fan_in)]).to(actor.device)

@@ -1,164 +1,171 @@
-"""The trainer: follows the ledger and the experience log, learns, and hands over candidates."""
+"""The trainer: follows the ledger, learns as experience pays for it, and hands over candidates."""
 
 import json
 import logging
 import time
-from collections import deque
 from functools import partial
+from zipfile import BadZipFile
 
 import numpy as np
 
-from spar import seeds
-from spar.datasets import read_d4rl
-from spar.errors import Refused, SimulatorFault
-from spar.experience import ExperienceReader
-from spar.ledger import State
+from spar.errors import Refused, first_line
+from spar.files import write_durably
+from spar.ledger import Stage, State
 from spar.ledger.lease import Lease
 from spar.ledger.submission import submit
 from spar.policy import Policy
-from spar.runner import Runner
-from spar.simulator import Simulators
+from spar.settings import Reset
 from spar.workspace import Workspace
+from training import checkpoints
 from training.actor import Actor, ExportMismatch
-from training.learner import Learner, configure_torch
-from training.replay import Replay
-from training.resets import add_lora, reset_head
+from training.adoption import adopt, require_trainable
+from training.checkpoints import Progress
+from training.devices import configure_torch
+from training.feed import Feed, noisy
+from training.learner import Learner, Phase
+from training.recipes import Recipe
+from training.replay import RECENT_STEPS, Replay
+from training.resets import ESCALATION, KEEPS_ITS_VALUES, apply_reset
 
 log = logging.getLogger(__name__)
 
 ORIGIN = "trainer"
 FEWEST_STEPS = 1000
 WARM_UP_UPDATES = 4000
-"""After a reset the actor only imitates the incumbent for this long, while the critics learn its value."""
-EXPLORATION_NOISE = 0.15
+STALLED_CANDIDATES = {"lora": 4, "none": 16, "full": 32}
+"""How many candidates in a row must be turned down under each reset before `auto` takes the next."""
+_TURNED_DOWN = (Stage.REFUSED, Stage.FAILED, Stage.INCONCLUSIVE)
 _TICK_UPDATES = 200
+
+
+def train(workspace: Workspace) -> None:
+    """Run the trainer whenever no other process does."""
+    with Lease(workspace.ledger, ORIGIN) as lease:
+        trainer = None
+        while True:
+            trainer = (trainer or Trainer(workspace)) if lease.held else None
+            if not (trainer and trainer.tick()):
+                time.sleep(0.2)
 
 
 class Trainer:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._settings = workspace, workspace.settings.training
-        settings, task = self._settings, workspace.settings.task
-        configure_torch(settings)
-        self._rng = np.random.default_rng(settings.seed)
-        self._parent = workspace.ledger.state().head.incumbent
-        policy = workspace.policy(self._parent)
-        Actor(policy)  # a graph that cannot be trained is refused before anything slow
-        self._replay = Replay(policy.spec.spaces, settings.replay_steps, settings.discount, self._rng)
-        if workspace.dataset:
-            dataset = read_d4rl(workspace.dataset, task.horizon)
-            dataset.check_fit(policy.spec.spaces)
-            for episode in dataset.episodes:
-                self._replay.add(episode, offline=True)
-        timeout = workspace.settings.server.episode_timeout
-        self._experience = ExperienceReader(workspace.experience, timeout, in_start_order=False)
-        self._simulators = Simulators(task, workspace.folder) if task.env else None
-        self._learner: Learner | None = None
-        self.live_steps = self.simulator_steps = 0
-        self._warm_at = self._checkpoint_at = 0
-        self._earned = 0.0
-        """Updates that experience so far has paid for."""
-        self._returns: deque[float] = deque(maxlen=4)
-
-    def run(self) -> None:
-        with Lease(self._workspace.ledger, ORIGIN) as lease:
-            while True:
-                if not (lease.held and self.tick()):
-                    time.sleep(0.2)
+        self._recipe, self._device = Recipe.of(self._settings), configure_torch(self._settings)
+        incumbent = workspace.ledger.state().incumbent
+        policy = workspace.policy(incumbent.number)
+        require_trainable(policy)
+        self._replay = Replay(policy.spec.spaces, self._recipe, self._settings.replay_megabytes, self._device)
+        self.feed = Feed(workspace, policy.spec.spaces, self._replay, self._recipe)
+        self.feed.poll()
+        self.progress = Progress(parent=incumbent.number, base=incumbent.digest)
+        self.learner: Learner | None = None
+        self._checkpoint_at = 0
+        if workspace.checkpoint.exists() and len(self._replay):
+            self._resume()
 
     def tick(self) -> bool:
         """Take in what is new and train a little. Returns whether there was anything to do."""
         state = self._workspace.ledger.state()
-        for episode in self._experience.poll():
-            self.live_steps += self._earn(self._replay.add(episode))
-        learner = self._learner
-        if learner is None or not state.may_serve(self._parent):
-            if len(self._replay) < FEWEST_STEPS:
-                return self._explore(self._workspace.policy(state.head.incumbent))
-            learner = self._reset(state)
-        elif state.head.incumbent != self._parent:
-            learner = self._follow(learner, state)
+        self.feed.poll()
+        if self.learner is None and len(self._replay) < FEWEST_STEPS:
+            if exploring := self.feed.may_explore(self.progress.explored_before):
+                self.feed.explore(noisy(self._workspace.policy(state.head.incumbent), self._recipe.exploration_noise))
+            return exploring
+        learner = self._follow(state)
         try:
-            if learner.updates >= self._earned or self.simulator_steps < self.live_steps / 2:
-                if self._explore(self._export(learner)) and learner.updates >= self._earned:
-                    return True
-                if learner.updates >= self._earned:
-                    return False
-            stop = min(learner.updates + _TICK_UPDATES, self._earned)
-            while learner.updates < stop:
-                learner.train(self._settings.anchor_weight if learner.updates >= self._warm_at else None)
-            if learner.updates >= self._checkpoint_at:
-                self._checkpoint(learner, state)
+            return self._learn(learner, state)
         except ExportMismatch as error:
-            log.warning("%s The learner starts again from the incumbent.", error)
-            self._learner = None
-        return True
+            log.warning("The learner is thrown away, and starts again from the incumbent: %s.", error)
+            self.learner = None
+            return True
 
-    def _reset(self, state: State) -> Learner:
-        """Start from the incumbent, with the configured reset applied."""
-        self._parent, settings = state.head.incumbent, self._settings
-        policy = self._workspace.policy(self._parent)
-        actor = Actor(policy)
-        if settings.reset == "head":
-            reset_head(actor)
-        else:
-            add_lora(actor, settings.lora_rank)
-        if self._learner is None:
-            self._learner = Learner(actor, Actor(policy), self._replay, settings)
-            self._earned = min(self._earned, settings.updates_per_step * len(self._replay))
-        else:
-            self._learner.anchor = Actor(policy)
-            self._learner.adopt(actor)
-        self._warm_at = self._learner.updates + WARM_UP_UPDATES
-        self._checkpoint_at = self._warm_at + settings.checkpoint_updates
-        self._earned += WARM_UP_UPDATES
-        log.info("Training from version %d, with reset = %s", self._parent, settings.reset)
-        return self._learner
-
-    def _follow(self, learner: Learner, state: State) -> Learner:
-        """After a promotion, move the anchor. A policy from elsewhere is a new start."""
-        incumbent = state.incumbent
-        if state.versions[incumbent.rung_of or incumbent.number].origin != ORIGIN:
-            return self._reset(state)
-        self._parent = incumbent.number
-        learner.anchor = Actor(self._workspace.policy(incumbent.number))
+    def _follow(self, state: State) -> Learner:
+        """Start, reset or re-anchor the learner, as the ledger and its own progress call for."""
+        progress, learner, incumbent = self.progress, self.learner, state.incumbent
+        ours = state.versions[incumbent.rung_of or incumbent.number].origin == ORIGIN
+        moved = incumbent.number != progress.parent
+        if moved:
+            self.progress = progress.replace(
+                parent=incumbent.number, stalled_since=len(state.versions), explored_before=self.feed.simulator_steps
+            )
+        if learner is None or (moved and not (ours and state.may_serve(progress.parent))):
+            return self._start()
+        if moved:
+            self._anchor(learner, self._workspace.policy(incumbent.number))
+        automatic = self._recipe.reset == "auto"
+        if progress.reset is None:
+            if learner.updates >= progress.improve_at:
+                self._reset(learner, ESCALATION[0] if self._recipe.reset == "auto" else self._recipe.reset, state)
+        elif automatic and progress.reset in ESCALATION and self._stalled(state) >= STALLED_CANDIDATES[progress.reset]:
+            self._reset(learner, ESCALATION[min(ESCALATION.index(progress.reset) + 1, len(ESCALATION) - 1)], state)
         return learner
 
-    def _explore(self, policy: Policy) -> bool:
-        """A few episodes of the learner's own, if there is a simulator and steps are left."""
-        if self._simulators is None or self.simulator_steps >= self._settings.simulator_steps:
-            return False
-        spaces = policy.spec.spaces
-        if spaces.choices:
-            policy = policy.exploring("epsilon_greedy", EXPLORATION_NOISE)
-        else:
-            widths = np.subtract(spaces.high or 1, spaces.low or -1)
-            policy = policy.exploring(
-                "gaussian", EXPLORATION_NOISE * float(np.where(widths < 1e6, widths, 2).mean()) / 2
+    def _start(self) -> Learner:
+        """A new learner from the incumbent. Its critics first learn the incumbent's value."""
+        incumbent = self.progress.parent
+        policy, how = adopt(self._workspace.policy(incumbent), self._replay, self._recipe.hidden_size)
+        log.info("Training from version %d on %s, %s", incumbent, self._device, how)
+        self.learner = Learner(Actor(policy, self._device), self._replay, self._recipe, self._settings.seed)
+        # The most recent of the experience that is already there pays for updates too.
+        self.progress = self.progress.replace(
+            base=self._workspace.policies.put(policy),
+            reset=None,
+            improve_at=WARM_UP_UPDATES,
+            earned=WARM_UP_UPDATES,
+            steps=max(self.feed.steps - RECENT_STEPS, 0),
+        )
+        return self.learner
+
+    def _reset(self, learner: Learner, kind: Reset, state: State) -> None:
+        log.info("Reset: %s", kind)
+        policy = self._trainable_incumbent(state)
+        actor = Actor(policy, self._device)
+        apply_reset(kind, actor, learner.critics, self._settings)
+        learner.restart(actor)
+        self._anchor(learner, policy)
+        warm_up = 0 if kind in KEEPS_ITS_VALUES or self._recipe.penalty != "incumbent" else 2 * WARM_UP_UPDATES
+        self._checkpoint_at = learner.updates + warm_up + self._settings.checkpoint_updates
+        self.progress = self.progress.replace(
+            base=policy.digest,
+            reset=kind,
+            improve_at=learner.updates + warm_up,
+            earned=self.progress.earned + warm_up,
+            stalled_since=len(state.versions),
+        )
+
+    def _learn(self, learner: Learner, state: State) -> bool:
+        progress, feed = self.progress, self.feed
+        wanting = learner.updates >= progress.earned or feed.simulator_steps < feed.live_steps / 2
+        if explored := wanting and feed.may_explore(progress.explored_before):
+            feed.explore(
+                learner.objective.explorer(learner.actor)
+                or noisy(self._export(learner), self._recipe.exploration_noise)
             )
-        runner, target = Runner(policy), self.simulator_steps + 200
-        try:
-            while self.simulator_steps < target:
-                for episode in self._simulators.run(runner, self._rng.integers(len(seeds.TRAINING), size=1).tolist()):
-                    self.simulator_steps += max(self._earn(self._replay.add(episode)), 1)
-                    self._returns.append(episode.total(self._workspace.settings.task))
-        except SimulatorFault as fault:
-            log.error("%s Training goes on without it.", fault)
-            self._simulators = None
+        earned = progress.earned + max(feed.steps - progress.steps, 0) * self._recipe.updates_per_step
+        self.progress = progress.replace(earned=earned, steps=feed.steps)
+        if learner.updates >= earned:
+            return explored
+
+        phase = Phase.IMITATE if learner.updates < progress.improve_at else Phase.IMPROVE
+        stop = min(learner.updates + _TICK_UPDATES, earned)
+        while learner.updates < stop:
+            learner.train(phase if progress.reset else Phase.EVALUATE)
+        if learner.diverged():
+            raise ExportMismatch("it has diverged")
+        if progress.reset and learner.updates >= self._checkpoint_at:
+            self._checkpoint(learner, state)
         return True
 
-    def _earn(self, steps: int) -> int:
-        self._earned += steps * self._settings.updates_per_step
-        return steps
-
-    def _export(self, learner: Learner) -> Policy:
-        return learner.actor.export(self._replay.sample(64, 0.5).observations.numpy())
-
     def _checkpoint(self, learner: Learner, state: State) -> None:
-        """Hand over a candidate, unless the last one is still open."""
+        """Save, and hand over a candidate unless the last one is still open."""
         self._checkpoint_at = learner.updates + self._settings.checkpoint_updates
-        policy, workspace, version = self._export(learner), self._workspace, None
+        policy, workspace, feed = self._export(learner), self._workspace, self.feed
+        feed.save()
+        write_durably(workspace.checkpoint, checkpoints.encode(learner, self.progress))
+        version = None
         if not any(candidate.origin == ORIGIN for candidate in state.candidates):
-            rule = partial(submit, digest=workspace.policies.put(policy), origin=ORIGIN, parent=self._parent)
+            rule = partial(submit, digest=workspace.policies.put(policy), origin=ORIGIN, parent=self.progress.parent)
             try:
                 version = len(workspace.ledger.apply(rule, ORIGIN).versions)
             except Refused as error:
@@ -166,11 +173,47 @@ class Trainer:
         metrics = {
             "time": time.time(),
             "updates": learner.updates,
-            "live_steps": self.live_steps,
-            "simulator_steps": self.simulator_steps,
-            "learner_return": float(np.mean(self._returns)) if self._returns else None,
+            "live_steps": feed.live_steps,
+            "simulator_steps": feed.simulator_steps,
+            "learner_return": float(np.mean(feed.returns)) if feed.returns else None,
             "version": version,
+            "reset": self.progress.reset,
         }
-        workspace.metrics.parent.mkdir(exist_ok=True)
         with workspace.metrics.open("a") as file:
             file.write(json.dumps(metrics) + "\n")
+
+    def _resume(self) -> None:
+        try:
+            progress, arrays = checkpoints.read(self._workspace.checkpoint)
+            if progress.reset and self._recipe.reset not in ("auto", progress.reset):
+                raise ValueError("it was made with another reset")
+            actor = Actor(self._workspace.policies.get(progress.base), self._device)
+            learner = Learner(actor, self._replay, self._recipe, self._settings.seed + progress.updates)
+            if progress.reset:
+                apply_reset(progress.reset, actor, learner.critics, self._settings)
+                learner.restart(actor)
+            checkpoints.restore(learner, progress, arrays)
+        except (ValueError, KeyError, OSError, EOFError, BadZipFile) as error:
+            log.warning("The checkpoint is not used: %s", first_line(error))
+            return
+        self.learner, self.progress = learner, progress
+        self._anchor(learner, self._trainable_incumbent(self._workspace.ledger.state()))
+        self._checkpoint_at = max(learner.updates, progress.improve_at) + self._settings.checkpoint_updates
+        log.info("Resumed at update %d on %s", learner.updates, self._device)
+
+    def _trainable_incumbent(self, state: State) -> Policy:
+        """The parent, or if that came from elsewhere, what it was adopted as."""
+        parent = state.versions[self.progress.parent]
+        ours = state.versions[parent.rung_of or parent.number].origin == ORIGIN
+        return self._workspace.policies.get(parent.digest if ours else self.progress.base)
+
+    def _anchor(self, learner: Learner, policy: Policy) -> None:
+        if self._recipe.penalty == "incumbent":
+            learner.anchor_to(Actor(policy, self._device))
+
+    def _stalled(self, state: State) -> int:
+        since = (state.versions[number] for number in range(self.progress.stalled_since + 1, len(state.versions) + 1))
+        return sum(version.origin == ORIGIN and version.state in _TURNED_DOWN for version in since)
+
+    def _export(self, learner: Learner) -> Policy:
+        return learner.actor.export(self._replay.observations(64))

@@ -59,3 +59,8 @@ def secure(log: Log, task: Task) -> Secured:
     over = steps >= np.maximum(log.lengths, 1)[:, None]
     least, most = (np.clip(np.where(over, returns[:, None], limit), low, high) for limit in (least, most))
     return Secured(least, most, result)
+
+
+def own_outcomes(log: Log, task: Task) -> Array:
+    """Evidence about the policy that played the episodes."""
+    return np.concatenate([outcomes.NOTHING, *(secure(part, task).outcomes for part in log.parts())])

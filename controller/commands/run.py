@@ -98,6 +98,6 @@ def train(folder: options.Dir = options.HERE) -> None:
         stop_on_signals()
         terminal.start_logging("train")
         workspace = options.workspace_in(folder)
-        from training import Trainer
+        from training import train
 
-        Trainer(workspace).run()
+        train(workspace)

@@ -65,7 +65,9 @@ def init(
         "policy": {"output": output} | options.exploration_settings(exploration),
         "training": {"dataset": dataset},
     }
-    settings = Settings.layered(from_environment(), flags)
+    # What shapes the floor is written down. Addresses and secrets stay in the environment.
+    lasting = {name: section for name, section in from_environment().items() if name not in ("server", "registry")}
+    settings = Settings.layered(lasting, flags)
     settings = settings.replace(task=settings.task.with_preset())
     report = status.status(found(folder, settings, policy))
     if as_json:

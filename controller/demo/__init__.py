@@ -1,5 +1,6 @@
 """`spar demo`: the whole loop on Hopper, with the real server, trainer, gate and MLflow."""
 
+import os
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,6 +11,11 @@ from spar.errors import require_extra
 def run_demo(folder: Path | None, seed: int, seconds: int, as_json: bool) -> None:
     for module, extra in (("mujoco", "mujoco"), ("torch", "train"), ("matplotlib", "train")):
         require_extra(module, extra)
+    # Settings meant for real work must not reach the demo: it would move `champion` in a real registry.
+    for name in [
+        name for name in os.environ if name.upper().startswith(("SPAR_", "MLFLOW_TRACKING_", "MLFLOW_REGISTRY_"))
+    ]:
+        del os.environ[name]
     from controller.demo import report
     from controller.demo.script import perform
 

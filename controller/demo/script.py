@@ -88,7 +88,6 @@ def _prepare(folder: Path, seed: int) -> Workspace:
     episodes = simulators.run(runner, [seed])
     while sum(map(len, episodes)) < DATASET_STEPS:
         episodes += simulators.run(runner, rng.integers(len(seeds.TRAINING), size=8).tolist())
-    folder.mkdir(parents=True, exist_ok=True)
     write_d4rl(dataset, episodes)
     workspace = found(folder, settings, STARTER)
     floor = workspace.ledger.state().floor

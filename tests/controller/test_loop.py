@@ -94,11 +94,7 @@ def test_each_polyak_rung_is_a_mix_with_its_own_certificate(tmp_path):
 
 def test_a_ladder_stops_at_a_rung_that_fails(tmp_path):
     def two_layers(first, second):
-        model = tasks.linear(first, output="hidden")
-        model.graph.initializer.append(tasks.numpy_helper.from_array(np.float32([second]), "second"))
-        model.graph.node.append(tasks.helper.make_node("Mul", ["hidden", "second"], ["action"]))
-        model.graph.output[0].name = "action"
-        return model
+        return tasks.chain(("Mul", first), ("Mul", second))
 
     workspace = rig.make_workspace(tmp_path, two_layers(0.3, 1), promotion=AUTOMATIC | {"switch": "polyak"})
     rig.offer(workspace, two_layers(-1, -1))

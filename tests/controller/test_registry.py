@@ -37,6 +37,19 @@ def test_mlflow_mirrors_the_ledger_and_catches_up(workspace, tmp_path):
     assert not (rig.ROOT / "mlflow.db").exists()
 
 
+def test_the_trainers_curves_reach_mlflow_once(workspace):
+    workspace.metrics.parent.mkdir()
+    for steps, value in ((10, 1.5), (20, 2.5)):
+        row = {"time": 1, "updates": 3, "live_steps": steps, "simulator_steps": 0, "learner_return": value}
+        with workspace.metrics.open("a") as file:
+            print(json.dumps(row), file=file)
+        registry.Registry(workspace).sync()
+    client = registry.connect(workspace)
+    (run,) = client.search_runs([client.get_experiment_by_name("spar/policy").experiment_id], "run_name = 'trainer'")
+    curve = client.get_metric_history(run.info.run_id, "learner_return")
+    assert [(point.step, point.value) for point in curve] == [(10, 1.5), (20, 2.5)]
+
+
 def test_an_unreachable_mlflow_stops_no_verdict(workspace, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{rig.free_port()}")
     number = rig.offer(workspace, tasks.linear(0.9))

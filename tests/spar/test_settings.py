@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from spar.errors import BadInput
@@ -51,3 +53,7 @@ def test_the_defaults_are_the_safe_ones():
     assert settings.policy.exploration == "none"
     assert settings.source != "canary"
     assert settings.server.host == "127.0.0.1"
+
+
+def test_the_manual_lists_the_settings_as_they_are():
+    assert Settings().commented() in Path("docs/settings.md").read_text(encoding="utf-8")

@@ -1,25 +1,27 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
 
 from spar.episodes import Episode
-from spar.errors import BadInput
 from spar.graphs import make_policy
 from spar.policy import Spaces
 from spar.runner import Runner
 from spar.settings import PolicySettings, TrainingSettings
 from tests import tasks
 from tests.rig import policy_of
+from training import adoption
 from training.actor import Actor, ExportMismatch
 from training.adam import Adam
 from training.blank import blank_graph
-from training.learner import Learner
+from training.learner import Learner, Phase
+from training.recipes import Recipe
 from training.replay import Replay
-from training.resets import add_lora, reset_head
+from training.resets import apply_reset
 
 SPACES = Spaces(observation_shape=(3,), action_shape=(2,), low=(-0.5, 2), high=(3, 2.5))
-RNG = np.random.default_rng(0)
-OBSERVATIONS = RNG.normal([5, -100, 0], [2, 30, 0.01], (64, 3)).astype(np.float32)
+OBSERVATIONS = np.random.default_rng(0).normal([5, -100, 0], [2, 30, 0.01], (256, 3)).astype(np.float32)
 
 
 @pytest.fixture
@@ -28,47 +30,102 @@ def policy():
     return make_policy(graph, PolicySettings(), SPACES)
 
 
-def trained(policy, reset):
-    actor, replay = Actor(policy), Replay(SPACES, 1000, 0.9, RNG)
-    reset(actor)
-    replay.add(Episode(OBSERVATIONS, RNG.uniform(SPACES.low, SPACES.high, (64, 2)), RNG.random(64), terminated=True))
-    learner = Learner(actor, Actor(policy), replay, TrainingSettings())
+@pytest.fixture
+def replay():
+    torch.manual_seed(0)
+    replay, rng = Replay(SPACES, Recipe(), 1), np.random.default_rng(0)
+    replay.add(Episode(OBSERVATIONS, rng.uniform(SPACES.low, SPACES.high, (256, 2)), rng.random(256), terminated=True))
+    return replay
+
+
+def after_reset(policy, replay, kind):
+    learner = Learner(actor := Actor(policy), replay, Recipe())
+    before = deepcopy([*actor.layers, *learner.critics.layers])
+    apply_reset(kind, actor, learner.critics, TrainingSettings())
+    learner.restart(actor)
+    return learner, before
+
+
+def trained(learner):
     for _ in range(10):
-        learner.train(0.01)
-    return actor
+        learner.train(Phase.IMPROVE)
+    return learner
 
 
-def test_zero_adapters_change_nothing(policy):
-    add_lora(actor := Actor(policy), 4)
-    assert actor.export(OBSERVATIONS) == policy
+def changed(learner, before):
+    """The actor's three layers, then the critics': x for one whose own weights differ."""
+    pairs = zip([*learner.actor.layers, *learner.critics.layers], before, strict=True)
+    return "".join("." if a.weight.equal(b.weight) and a.bias.equal(b.bias) else "x" for a, b in pairs)
 
 
-@pytest.mark.parametrize("reset", [reset_head, lambda actor: add_lora(actor, 4)])
-def test_training_moves_the_head_and_never_the_encoders_own_weights(policy, reset):
-    pairs = zip(trained(policy, reset).layers, Actor(policy).layers, strict=True)
-    assert [torch.equal(a.weight, b.weight) and torch.equal(a.bias, b.bias) for a, b in pairs] == [True, True, False]
+@pytest.mark.parametrize(
+    ("kind", "fresh", "trains"),
+    [
+        ("none", "......", "xxxxxx"),
+        ("actor_head", "..x...", "..xxxx"),
+        ("critic_head", ".....x", "..x..x"),
+        ("heads", "..x..x", "..x..x"),
+        ("last_layers", ".xx.xx", ".xx.xx"),
+        ("lora", "......", "..xxxx"),
+        ("encoder", "xx.xx.", "xxxxxx"),
+        ("full", "xxxxxx", "xxxxxx"),
+    ],
+)
+def test_a_reset_renews_what_it_names_and_frozen_weights_stay_identical(policy, replay, kind, fresh, trains):
+    learner, before = after_reset(policy, replay, kind)
+    assert changed(learner, before) == fresh
+    before = deepcopy([*learner.actor.layers, *learner.critics.layers])
+    assert changed(trained(learner), before) == trains
 
 
-def test_the_export_acts_as_the_network_with_saturation_lopsided_limits_and_a_normaliser(policy):
-    actor = trained(policy, lambda actor: add_lora(actor, 4))
-    extreme = np.concatenate([OBSERVATIONS, RNG.normal(0, [2e3, 3e4, 10], (500, 3))], dtype=np.float32)
+def test_zero_adapters_change_nothing_and_trained_ones_are_merged(policy, replay):
+    learner, _ = after_reset(policy, replay, "lora")
+    assert learner.actor.export(OBSERVATIONS) == policy
+    merged = Actor(trained(learner).actor.export(OBSERVATIONS))
+    assert not merged.layers[0].weight.equal(learner.actor.layers[0].weight)
+
+
+def test_the_export_acts_as_the_network_with_saturation_lopsided_limits_and_a_normaliser(policy, replay):
+    actor = trained(after_reset(policy, replay, "lora")[0]).actor
+    torch.nn.init.normal_(actor.layers[-1].weight)
+    extreme = np.concatenate([OBSERVATIONS, np.random.default_rng(0).normal(0, [2e3, 3e4, 10], (2000, 3))], dtype="f")
     served = Runner(actor.export(OBSERVATIONS)).distribution(extreme)[0].mode()
     assert served == pytest.approx(actor(torch.from_numpy(extreme)).detach().numpy(), abs=1e-3)
     assert (served.min(axis=0).tolist(), served.max(axis=0).tolist()) == ([-0.5, 2], [3, 2.5])
 
 
-def test_an_export_that_differs_or_is_nan_is_caught(policy):
-    actor = trained(policy, reset_head)
+def test_an_export_that_differs_or_is_nan_is_caught(policy, replay):
+    learner, _ = after_reset(policy, replay, "actor_head")
     with pytest.raises(ExportMismatch):
-        actor.check(policy, OBSERVATIONS)
-    actor.layers[-1].bias.data[0] = torch.nan
+        learner.actor.check(policy, OBSERVATIONS)
+    assert not learner.diverged()
+    learner.actor.layers[-1].bias.data[0] = torch.nan
+    assert learner.diverged()
     with pytest.raises(ExportMismatch):
-        actor.export(OBSERVATIONS)
+        learner.actor.export(OBSERVATIONS)
 
 
-def test_a_graph_that_cannot_be_trained_is_named():
-    with pytest.raises(BadInput, match="Sin"):
-        Actor(policy_of(tasks.linear(1, then=["Sin"])))
+WEIGHT = np.arange(6).reshape(3, 2) / 10 - 0.2
+NORMALISER = ("Sub", [5, -100, 0]), ("Div", [2, 30, 0.01])
+
+
+@pytest.mark.parametrize(
+    ("steps", "how"),
+    [
+        ([("MatMul", WEIGHT), ("Add", [1, 2]), ("LeakyRelu",), ("MatMul", np.eye(2)), ("Min", 2.4)], "lifted"),
+        ([("Clip", -1, 1), ("Gemm", WEIGHT), ("Elu",), ("Softplus",), ("Mul", 3)], "lifted"),
+        ([("MatMul", WEIGHT), ("Sin",), ("Add", [1, 2.2])], "distilled"),
+    ],
+)
+def test_a_policy_is_lifted_or_else_distilled_and_acts_the_same(replay, monkeypatch, steps, how):
+    monkeypatch.setattr(adoption, "DISTILLATION_UPDATES", 1500)
+    theirs = policy_of(tasks.chain(*NORMALISER, *steps, shape=(3,)), SPACES, exploration="gaussian")
+    ours, account = adoption.adopt(theirs, replay, 32)
+    assert account.startswith(how)
+    assert ours.spec.exploration_scale == 0.1
+    expected = Runner(theirs).distribution(OBSERVATIONS)[0].mode()
+    actions = Actor(ours)(torch.from_numpy(OBSERVATIONS)).detach().numpy()
+    assert np.abs(actions - expected).mean() < (1e-6 if how == "lifted" else 0.02)
 
 
 def test_adam_takes_the_steps_that_torchs_takes():

@@ -3,11 +3,12 @@ import pytest
 
 from spar.episodes import Episode
 from spar.policy import Spaces
+from training.recipes import Recipe
 from training.replay import Replay
 
 
-def replay(capacity=1000):
-    return Replay(Spaces(observation_shape=(1,), action_shape=(1,)), capacity, 0.5, np.random.default_rng(0))
+def replay(megabytes=1):
+    return Replay(Spaces(observation_shape=(1,), action_shape=(1,)), Recipe(discount=0.5), megabytes)
 
 
 def episode(first=0, rewards=(1, 1, 1, 1), **ending):
@@ -20,7 +21,7 @@ def transitions(*episodes):
     memory = replay()
     for each in episodes:
         memory.add(each)
-    batch = memory.sample(500, 0.5)
+    batch = memory.sample(500, (250,))
     rows = zip(batch.observations, batch.rewards, batch.discounts, batch.next_observations, strict=True)
     return {first.item(): tuple(value.item() for value in rest) for first, *rest in rows}
 
@@ -45,8 +46,8 @@ def test_a_missing_reward_is_not_learned_from():
 
 
 def test_memory_is_bounded_and_batches_mix_old_with_recent():
-    memory = replay(100)
-    memory.add(episode(rewards=np.zeros(500), terminated=True), offline=True)
+    memory = replay(200 * 20 / 2**20)
+    memory.add(episode(rewards=np.zeros(500), terminated=True), recent=False)
     memory.add(episode(1000, rewards=[0], terminated=True))
     assert len(memory) == 100
-    assert (memory.sample(1000, 0.25).observations == 1000).float().mean() == pytest.approx(0.75, abs=0.02)
+    assert (memory.sample(1000, (750,)).observations == 1000).float().mean() == pytest.approx(0.75, abs=0.02)

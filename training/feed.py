@@ -1,0 +1,94 @@
+"""What fills replay: the data set, live episodes, and the learner's own episodes in the simulator."""
+
+import logging
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+
+from spar import seeds
+from spar.datasets import read_d4rl, write_d4rl
+from spar.episodes import Episode
+from spar.errors import SimulatorFault
+from spar.experience import ExperienceReader
+from spar.policy import Policy, Spaces
+from spar.runner import Runner
+from spar.simulator import Player, Simulators
+from spar.workspace import Workspace
+from training.actor import action_scale
+from training.recipes import Recipe
+from training.replay import Replay
+
+log = logging.getLogger(__name__)
+
+
+def noisy(policy: Policy, noise: float) -> Runner:
+    if policy.spec.spaces.choices:
+        return Runner(policy.exploring("epsilon_greedy", noise))
+    return Runner(policy.exploring("gaussian", noise * float(action_scale(policy).mean())))
+
+
+class Feed:
+    """All three are on disk, so a trainer that starts again gets the same replay."""
+
+    def __init__(self, workspace: Workspace, spaces: Spaces, replay: Replay, recipe: Recipe) -> None:
+        self._workspace, self._replay, self._recipe = workspace, replay, recipe
+        settings, task = workspace.settings, workspace.settings.task
+        self.live_steps = self.simulator_steps = 0
+        self.returns: deque[float] = deque(maxlen=4)
+        """Of the learner's latest episodes, exploration and all."""
+        exploring = task.env and settings.training.simulator_steps
+        self._simulators = Simulators(task, workspace.folder) if exploring else None
+        self._unsaved: list[Episode] = []
+        self._experience = ExperienceReader(workspace.experience, settings.server.episode_timeout, in_start_order=False)
+        if workspace.dataset:
+            dataset = read_d4rl(workspace.dataset, task.horizon)
+            dataset.check_fit(spaces)
+            for episode in dataset.episodes:
+                replay.add(episode, recent=False)
+        for steps, path in self._saved():
+            self.simulator_steps = steps
+            for episode in read_d4rl(path).episodes:
+                replay.add(episode)
+        self._rng = np.random.default_rng([settings.training.seed, self.simulator_steps])
+
+    @property
+    def steps(self) -> int:
+        return self.live_steps + self.simulator_steps
+
+    def poll(self) -> None:
+        # APL's recent level is for the learner's own episodes. Live ones stand in only if it has none.
+        recent = self._recipe.penalty == "incumbent" or self._simulators is None
+        for episode in self._experience.poll():
+            self.live_steps += self._replay.add(episode, recent=recent)
+
+    def may_explore(self, explored_before: int) -> bool:
+        budget = explored_before + self._workspace.settings.training.simulator_steps
+        return self._simulators is not None and self.simulator_steps < budget
+
+    def explore(self, player: Player) -> None:
+        target = self.simulator_steps + self._recipe.collect_steps
+        try:
+            while self._simulators and self.simulator_steps < target:
+                (episode,) = self._simulators.run(player, [int(self._rng.integers(len(seeds.TRAINING)))])
+                self.simulator_steps += max(len(episode), 1)
+                if episode.whole:
+                    self._replay.add(episode)
+                    self._unsaved.append(episode)
+                    self.returns.append(episode.total(self._workspace.settings.task))
+        except SimulatorFault as fault:
+            log.error("%s Training goes on without it.", fault)
+            self._simulators = None
+
+    def save(self) -> None:
+        """Keep the new simulator episodes, and drop those that replay no longer has room for."""
+        if self._unsaved:
+            write_d4rl(self._workspace.explored / f"{self.simulator_steps}.v1.hdf5", self._unsaved)
+            self._unsaved = []
+        for steps, path in self._saved():
+            if steps < self.simulator_steps - self._replay.capacity:
+                path.unlink()
+
+    def _saved(self) -> list[tuple[int, Path]]:
+        """Each file is named for the count of simulator steps at its end."""
+        return sorted((int(path.name.partition(".")[0]), path) for path in self._workspace.explored.glob("*.v1.hdf5"))
