@@ -36,12 +36,12 @@ def episode(steps: int) -> Episode:
     return Episode(observations, actions, RNG.random(steps), terminated=True)
 
 
-def ours(recipe: Recipe, phase: Phase, device: torch.device, capture: bool = True) -> Work:
+def ours(recipe: Recipe, phase: Phase, device: torch.device) -> Work:
     replay = Replay(SPACES, recipe, 64, device)
     replay.add(episode(20_000))
     graph = blank_graph(SPACES, *replay.observation_moments(), recipe.hidden_size, RNG)
     policy = make_policy(graph, PolicySettings(), SPACES)
-    learner = Learner(Actor(policy, device), replay, recipe, capture=capture)
+    learner = Learner(Actor(policy, device), replay, recipe)
     if recipe.penalty == "incumbent":
         learner.anchor_to(Actor(policy, device))
 
@@ -114,7 +114,9 @@ def on_a_core(seconds: float, device: torch.device) -> None:
 def on_a_gpu(seconds: float, device: torch.device) -> None:
     rows = []
     for name, recipe in PRESETS.items():
-        contestants = {str(capture): ours(recipe, Phase.IMPROVE, device, capture) for capture in (False, True)}
+        contestants = {
+            str(capture): ours(replace(recipe, cuda_graphs=capture), Phase.IMPROVE, device) for capture in (False, True)
+        }
         eager, captured = rates(contestants, seconds, device).values()
         rows.append((name, f"{eager:,.0f}", f"{captured:,.0f}", f"{captured / eager:.1f}"))
     table([torch.cuda.get_device_name(), "Eager", "CUDA graph", "Ratio"], rows)

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Generator
-from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from certification import tables
 from certification.certificate import Certificate, Claim
+from certification.drawing import draw
 from certification.judge import Judge
 from certification.off_policy import Evaluator, Log
 from certification.off_policy.diagnosis import Diagnosis
@@ -17,7 +17,7 @@ from certification.plan import Pilot, simulated_pilot
 from certification.shadow import Shadow
 from spar import seeds
 from spar.arrays import Array
-from spar.errors import BadInput, SimulatorFault
+from spar.errors import BadInput
 from spar.policy import Policy
 from spar.runner import Runner
 from spar.settings import GateSettings
@@ -58,16 +58,9 @@ class OnSimulator:
         self._first_seed = int(draw.integers(seeds.EVIDENCE.start, seeds.EVIDENCE.stop))
 
     def certify(self) -> Certifying:
-        judge, interruption = Judge(self._claim), None
-        episodes = range(self._claim.max_episodes or 0)
-        try:
-            with closing(self._shadow.outcomes(self._policy, self._first_seed, episodes)) as batches:
-                while not judge.decision:
-                    judge.add(next(batches))
-                    yield judge.episodes
-        except SimulatorFault as fault:
-            interruption = str(fault)
-        return judge.certificate(interruption), judge.evidence
+        judge, episodes = Judge(self._claim), range(self._claim.max_episodes or 0)
+        certificate = yield from draw(judge, self._shadow.outcomes(self._policy, self._first_seed, episodes))
+        return certificate, judge.evidence
 
     def pilot(self) -> Pilot:
         return simulated_pilot(self._claim, self._policy, self._shadow, self._gate.screening_steps)

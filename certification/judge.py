@@ -26,6 +26,11 @@ class Judge:
     def evidence(self) -> Array:
         return np.concatenate(self._batches)
 
+    @property
+    def has_passed(self) -> bool:
+        """It may still be drawing, for a target."""
+        return self._passed_at() is not None
+
     def add(self, outcomes: Array) -> Array:
         """Weigh outcomes until the verdict is known. Returns those that it took."""
         if self.decision:

@@ -57,3 +57,8 @@ def _crossing(check: Check, groups: list[Array], counts: Array) -> Array:
         passes = shown(middle)
         short, enough = np.where(passes, short, middle), np.where(passes, middle, enough)
     return np.where(shown(enough), np.ceil(enough), np.inf)
+
+
+def out_of_hope(claim: Claim, evidence: Array) -> bool:
+    """Whether 19 in 20 resamples of the evidence so far would need more than the claim's budget."""
+    return bool(np.mean(resampled_episodes_to_pass(claim, evidence) <= (claim.max_episodes or np.inf)) < 0.05)

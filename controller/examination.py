@@ -1,12 +1,12 @@
 """Taking one candidate from screening to its verdict, in steps short enough to be interrupted."""
 
 from collections.abc import Generator
-from contextlib import closing
 
 import numpy as np
 
 from certification import risk
 from certification.certificate import Claim
+from certification.drawing import draw
 from certification.judge import Judge
 from certification.outcomes import OUTCOME
 from certification.projection import rising_target
@@ -17,13 +17,14 @@ from controller.acts import CONTROLLER, commit
 from controller.calibration import calibrate_incumbent, latest_calibration, seed_gap
 from controller.rules import events, floors
 from controller.rules.trials import Overtaken
+from spar.arrays import Array
 from spar.errors import SimulatorFault, SparError
 from spar.ledger import Stage, State, Version
 from spar.ledger.database import LedgerUnavailable
 from spar.settings import Settings
 from spar.workspace import Workspace
 
-Steps = Generator[None, None, None]
+Steps = Generator[object, None, None]
 
 
 def claim_for(state: State, settings: Settings, digest: str, floor: float) -> Claim:
@@ -98,22 +99,21 @@ class Examiner:
     def _certify(self, version: Version) -> Steps:
         ledger = self._workspace.ledger
         trial = ledger.trial(version.trial or 0)
-        judge, interruption = Judge(Claim(**trial.claim)), None
+        judge = Judge(Claim(**trial.claim))
         # After a crash, what was recorded stands, and the rest is drawn with the same seeds.
         judge.add(np.frombuffer(ledger.evidence(trial.number), OUTCOME))
-        policy = self._workspace.policy(version.number)
-        try:
-            with closing(self._source(judge.claim.source).evidence(policy, trial, judge.episodes)) as batches:
-                while not judge.decision and (batch := next(batches, None)) is not None:
-                    first = judge.episodes
-                    if len(taken := judge.add(batch)):
-                        ledger.add_evidence(trial.number, first, taken.tobytes())
-                    yield
-        except SimulatorFault as fault:
-            interruption = str(fault)
-        commit(self._workspace, events.Judged(trial, judge.certificate(interruption).model_dump(mode="json")))
+        batches = self._source(judge.claim.source).evidence(
+            self._workspace.policy(version.number), trial, judge.episodes
+        )
 
-    def _recovery(self, claim: Claim, state: State) -> Generator[None, None, Claim]:
+        def record(taken: Array) -> None:
+            if len(taken):
+                ledger.add_evidence(trial.number, judge.episodes - len(taken), taken.tobytes())
+
+        certificate = yield from draw(judge, batches, record)
+        commit(self._workspace, events.Judged(trial, certificate.model_dump(mode="json")))
+
+    def _recovery(self, claim: Claim, state: State) -> Generator[object, None, Claim]:
         """If the incumbent is shown to be under the floor, the claim that the candidate beats it."""
         workspace = self._workspace
         if not workspace.settings.gate.recovery:
@@ -122,9 +122,7 @@ class Examiner:
         if calibration is None:
             if state.incumbent.rule == "floor" and state.incumbent.floor_id == state.head.floor_id:
                 return claim
-            with closing(calibrate_incumbent(workspace, self._shadow, CONTROLLER, set_floor=False)) as counts:
-                for _ in counts:
-                    yield
+            yield from calibrate_incumbent(workspace, self._shadow, CONTROLLER, set_floor=False)
             raise Overtaken("The calibration spent risk.")
         if calibration.upper_bound >= claim.floor:
             return claim

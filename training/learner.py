@@ -29,14 +29,14 @@ class Phase(Enum):
 
 
 class Learner:
-    def __init__(self, actor: Actor, replay: Replay, recipe: Recipe, seed: int = 0, capture: bool = True) -> None:
+    def __init__(self, actor: Actor, replay: Replay, recipe: Recipe, seed: int = 0) -> None:
         self.updates = 0
         self.critics = Critics(*replay.observation_moments(), actor.scale, actor.discrete, recipe)
         self.objective = OBJECTIVES[recipe.objective](actor, recipe)
         self._replay, self._recipe, self._coin = replay, recipe, random.Random(seed)
         unit = replay.typical_reward() if recipe.normalise_rewards else 1.0
         self._reward_unit = torch.tensor(float(unit), device=actor.device)
-        self._captures = Captures(capture and actor.device.type == "cuda")
+        self._captures = Captures(recipe.cuda_graphs and actor.device.type == "cuda")
         self._anchor: Actor | None = None
         self.restart(actor)
 

@@ -30,7 +30,7 @@ from spar.workspace import Workspace
 
 ACTOR = "demo"
 DATASET_STEPS = 20_000
-LIVE_STEPS_PER_SECOND = 250
+LIVE_STEPS_PER_SECOND = 180
 """The robot's pace. It leaves the two cores to the trainer and the gate."""
 MEASURED_EPISODES = 24
 GOOD_RETURN = 2800
@@ -75,7 +75,7 @@ def _prepare(folder: Path, seed: int) -> Workspace:
         {
             "task": HOPPER.model_dump(),
             "policy": {"exploration": "gaussian", "exploration_scale": 0.1},
-            "gate": {"max_episodes": 200, "screening_steps": 16_000, "calibration_seconds": 8},
+            "gate": {"max_episodes": 200, "screening_steps": 12_000, "calibration_seconds": 8},
             "promotion": {"approval": "automatic"},
             "training": {"dataset": "hopper.hdf5", "seed": seed},
         }

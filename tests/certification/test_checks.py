@@ -3,8 +3,10 @@ import pytest
 
 from certification import folder, outcomes
 from certification.certificate import Claim
-from certification.judge import judge
+from certification.drawing import draw
+from certification.judge import Judge, judge
 from certification.projection import episodes_to_pass, rising_target
+from controller.terminal import follow
 from spar.errors import Refused
 from spar.task import Requirements, Task, Terms
 
@@ -64,6 +66,15 @@ def test_a_target_lifts_the_bound_and_missing_it_costs_no_pass():
     )
     missed = verdict(ambitious, evidence(0.2))
     assert (missed.verdict, missed.lower_bound < ambitious.target) == ("pass", True)
+
+
+def test_a_candidate_right_at_the_floor_does_not_use_the_whole_budget():
+    def drawn(floor):
+        batches = (batch for batch in np.split(evidence(0), 250))
+        return follow(draw(Judge(claim(floor).replace(max_episodes=4000)), batches), "", "")
+
+    assert (drawn(8.999).verdict, drawn(8.999).episodes < 300) == ("inconclusive", True)
+    assert (drawn(8.98).verdict, drawn(8.98).episodes > 1000) == ("pass", True)
 
 
 def test_the_projection_is_near_the_median_cost():

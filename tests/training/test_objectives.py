@@ -89,7 +89,7 @@ def test_gcqls_actor_loss_is_entropy_less_the_ensembles_mean(monkeypatch):
     assert objective.actor_loss(nets, STATES, ACTIONS, 5).item() == pytest.approx(expected, abs=1e-5)
 
 
-def bandit_learner(recipe, device="cpu", steps=2000, **options):
+def bandit_learner(recipe, device="cpu", steps=2000):
     """One step, which earns 1 − |a − s|."""
     torch.manual_seed(0)
     rng, replay = np.random.default_rng(0), Replay(SPACES, recipe, 1, torch.device(device))
@@ -97,7 +97,7 @@ def bandit_learner(recipe, device="cpu", steps=2000, **options):
         replay.add(Episode(state, action, 1 - np.abs(action - state)[0], terminated=True))
     graph = blank_graph(SPACES, np.zeros(1), np.ones(1), 32, rng)
     actor = Actor(make_policy(graph, PolicySettings(), SPACES), torch.device(device))
-    return Learner(actor, replay, recipe, **options)
+    return Learner(actor, replay, recipe)
 
 
 def error_after(learner, phase, updates):
@@ -143,7 +143,7 @@ def test_each_reset_learns(kind, device):
 def test_a_cuda_graph_takes_the_same_steps_as_eager_code(preset, device):
     results = []
     for capture in (False, True):
-        learner = bandit_learner(replace(PRESETS[preset], **SMALL), device, capture=capture)
+        learner = bandit_learner(replace(PRESETS[preset], cuda_graphs=capture, **SMALL), device)
         error_after(learner, Phase.IMPROVE, 64)
         results.append(torch.cat([tensor.flatten() for tensor in learner.tensors().values()]))
     assert torch.allclose(*results, rtol=1e-3, atol=1e-4)

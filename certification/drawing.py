@@ -1,0 +1,36 @@
+"""Drawing a trial's evidence until there is a verdict, or no point in going on."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+
+from certification.certificate import Certificate
+from certification.judge import Judge
+from certification.projection import out_of_hope
+from spar.arrays import Array
+from spar.errors import SimulatorFault
+
+_FEWEST_TO_GIVE_UP = 64
+
+
+def draw(
+    judge: Judge, batches: Generator[Array, None, None], record: Callable[[Array], None] = lambda _: None
+) -> Generator[int, None, Certificate]:
+    """Yields the count of episodes. `record` gets the outcomes that the judge takes of each batch.
+
+    A candidate right at the floor neither passes nor fails, and would use the whole budget. Giving up on one
+    early is a guess, which is safe: it never leads to a pass.
+    """
+    budget = judge.claim.max_episodes or 0
+    look_at = max(budget // 16, _FEWEST_TO_GIVE_UP)
+    try:
+        with closing(batches):
+            while not judge.decision and (batch := next(batches, None)) is not None:
+                record(judge.add(batch))
+                yield judge.episodes
+                if not judge.decision and not judge.has_passed and judge.episodes >= look_at:
+                    look_at = int(1.5 * judge.episodes)
+                    if out_of_hope(judge.claim, judge.evidence):
+                        return judge.certificate(f"It is too close to call within the budget of {budget:,} episodes.")
+    except SimulatorFault as fault:
+        return judge.certificate(str(fault))
+    return judge.certificate()
