@@ -17,13 +17,13 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.ungated import deploy_unexamined
 from controller.founding import found
 from controller.loop import Controller
 from controller.terminal import table
 from spar import seeds
 from spar.episodes import Episode
 from spar.experience import ExperienceWriter
-from spar.ledger import Change, Stage, State
 from spar.runner import Runner
 from spar.settings import Settings
 from spar.simulator import Simulators
@@ -38,21 +38,19 @@ Run = dict[str, Any]
 
 
 def log_as_live(writer: ExperienceWriter, episode: Episode, version: int) -> None:
-    common = {"episode_id": "robot", "version": version}
-    rewards = [None, *episode.rewards.tolist()]
-    for step, (observation, action) in enumerate(zip(episode.observations, episode.actions, strict=True)):
-        writer.append(
-            common | {"step": step, "observation": observation, "action": action, "previous_reward": rewards[step]}
-        )
-    ending = {"end": "terminated" if episode.terminated else "truncated", "observation": episode.final_observation}
-    writer.append(common | {"step": len(episode), "previous_reward": rewards[-1]} | ending)
-
-
-def deploy_unexamined(state: State, _: float) -> Change:
-    """What spar's rules never do: the comparison without a gate."""
-    candidate = state.candidates[0]
-    rows = state.incumbent.becomes(Stage.RETIRED), candidate.becomes(Stage.DEPLOYED)
-    return Change("promoted", candidate.number, "ungated", (state.head.replace(incumbent=candidate.number), *rows))
+    steps, (*rewards, last) = len(episode), episode.rewards.tolist()
+    writer.append(
+        episode_id=["robot"] * steps,
+        step=list(range(steps)),
+        version=version,
+        observation=episode.observations,
+        action=episode.actions,
+        previous_reward=[None, *rewards],
+    )
+    end = "terminated" if episode.terminated else "truncated"
+    writer.append(
+        episode_id=["robot"], step=steps, observation=episode.final_observation, previous_reward=last, end=end
+    )
 
 
 def learn(workspace: Workspace, run: Run) -> list[tuple[int, int, float]]:

@@ -56,6 +56,7 @@ class Steering:
             actions[taken],
             rewards[taken],
             log_probs[taken],
+            masks=np.ones((taken.sum(), 0), bool),
             lengths=taken.sum(axis=1),
             whole=np.ones(count, bool),
             bad=~going,

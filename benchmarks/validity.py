@@ -24,7 +24,7 @@ from spar.experience import ExperienceReader, ExperienceWriter
 from spar.ledger import Head
 from spar.policy import Spaces
 from spar.runner import Runner
-from spar.settings import GateSettings, PolicySettings
+from spar.settings import GateSettings, PolicySettings, ServerSettings
 from spar.task import Task, Terms
 
 DELTA = 0.05
@@ -90,16 +90,22 @@ def tied_in_a_simulator(count: int, _: np.random.Generator) -> Rates:
 def tied_in_live_traffic(count: int, rng: np.random.Generator) -> Rates:
     """64 episodes at once go through the real experience log, and the winners end first."""
     terms, runs = Terms(task=Task(return_range=(0, 1))), []
-    step = {"version": 1, "observation": [0], "action": [0], "previous_reward": 0}
     with tempfile.TemporaryDirectory() as folder:
         writer = ExperienceWriter(Path(folder))
-        reader = ExperienceReader(Path(folder), 600, in_start_order=True)
+        reader = ExperienceReader(Path(folder), ServerSettings(), in_start_order=True)
         for wins in rng.random((count, 64)) < 0.7:
             for number in range(3):
-                for key, won in enumerate(wins.tolist()):
-                    ending = {"end": "terminated", "previous_reward": float(won)} if number == 2 - won else {}
-                    if number <= 2 - won:
-                        writer.append(step | {"episode_id": str(key), "step": number} | ending)
+                keys = np.flatnonzero(number <= 2 - wins)
+                ends, zeros = number == 2 - wins[keys], np.zeros((len(keys), 1))
+                writer.append(
+                    episode_id=keys.astype(str).tolist(),
+                    step=number,
+                    version=1,
+                    observation=zeros,
+                    action=zeros,
+                    previous_reward=(ends * wins[keys]).astype(float).tolist(),
+                    end=["terminated" if end else None for end in ends],
+                )
             log = Log.of(list(reader.poll()), Spaces(observation_shape=(1,), action_shape=(1,)), terms)
             runs.append(own_outcomes(log, terms.task))
         writer.close()

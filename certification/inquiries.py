@@ -107,6 +107,6 @@ def _require_played_by(runner: Runner, log: Log) -> None:
     if not runner.explores:
         raise BadInput("Say how the logging policy explored, with --logging-exploration.")
     for part in log.parts():
-        distribution, _ = runner.distribution(part.observations)
+        distribution, _ = part.under(runner)
         if not np.allclose(distribution.log_prob(part.actions), part.log_probs, rtol=0, atol=5e-3):
             raise BadInput("The logged propensities are not those of the logging policy with that exploration.")

@@ -21,7 +21,7 @@ from spar.arrays import Array
 from spar.episodes import Episode
 from spar.errors import Refused
 from spar.experience import ExperienceReader
-from spar.experience.reader import start_of_last
+from spar.experience.segments import start_of_last
 from spar.ledger import Trial
 from spar.policy import Policy
 from spar.runner import Runner
@@ -99,6 +99,8 @@ class OffPolicy:
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
         """Old logs, and new ones until they say enough."""
         require_propensities(incumbent)
+        if candidate.spec.spaces != incumbent.spec.spaces:  # a density and a limit's probability have no ratio
+            raise Refused("Its action limits are not the incumbent's, so the incumbent's episodes cannot be weighted.")
         evaluator = Evaluator(Runner(candidate), claim.terms.task, self._logging)
         budget = self._workspace.settings.gate.screening_steps
         recent, wanted = (RecentEpisodes(self._workspace, budget, self._workspace.ledger.state().head.incumbent), 0)
@@ -181,9 +183,9 @@ def _fresh(
 
 
 def _reader(workspace: Workspace, since: float, version: int | None, in_start_order: bool) -> ExperienceReader:
-    timeout, horizon = workspace.settings.server.episode_timeout, workspace.settings.task.horizon
+    server, horizon = workspace.settings.server, workspace.settings.task.horizon
     return ExperienceReader(
-        workspace.experience, timeout, since=since, horizon=horizon, version=version, in_start_order=in_start_order
+        workspace.experience, server, since=since, horizon=horizon, version=version, in_start_order=in_start_order
     )
 
 

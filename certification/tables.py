@@ -23,7 +23,7 @@ def read_returns(path: Path, terms: Terms) -> Array:
 def read_log(path: Path, spec: Spec, terms: Terms) -> Log:
     """Episodes count in the order of their first rows. Their rows may be interleaved."""
     required = ["episode_id", "observation", "action", "reward", *_requirement_columns(terms.requirements)]
-    table = read_table(path, required, ["probability", "log_prob"])
+    table = read_table(path, required, ["probability", "log_prob", "action_mask"])
     ids = table.labels("episode_id")
     if None in ids:
         raise BadInput(f"{path}: episode_id in row {ids.index(None) + 1} is missing.")
@@ -39,6 +39,7 @@ def read_log(path: Path, spec: Spec, terms: Terms) -> Log:
         _actions(table, spec)[rows],
         table.numbers("reward", may_be_missing=True)[rows],
         _log_probs(table, discrete=spec.output_kind != "action")[rows],
+        _masks(table, spec)[rows],
         lengths=np.minimum(lengths, horizon),
         whole=np.ones(len(lengths), bool),
         bad=np.bincount(episodes[rows], bad[rows]) > 0,
@@ -65,6 +66,15 @@ def _actions(table: Table, spec: Spec) -> Array:
     for row in np.flatnonzero((actions != np.round(actions)) | (actions < 0) | (actions >= choices))[:1]:
         raise BadInput(f"{table.path}: action in row {row + 1} must be a whole number from 0 to {choices - 1}.")
     return actions.astype(np.int64)
+
+
+def _masks(table: Table, spec: Spec) -> Array:
+    if "action_mask" not in table.columns or not spec.spaces.choices:
+        return np.ones((len(table), 0), bool)
+    masks = table.arrays("action_mask", (spec.spaces.choices,)) != 0
+    for row in np.flatnonzero(~masks[np.arange(len(masks)), _actions(table, spec)])[:1]:
+        raise BadInput(f"{table.path}: action_mask in row {row + 1} does not allow the action that was taken.")
+    return np.asarray(masks)
 
 
 def _log_probs(table: Table, discrete: bool) -> Array:

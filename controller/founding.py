@@ -21,7 +21,7 @@ from spar.settings import Settings
 from spar.simulator import spaces_of
 from spar.workspace import LEDGER_FILE, SETTINGS_FILE, Workspace
 
-_OWN_NAMES = (SETTINGS_FILE, LEDGER_FILE)
+_OWN_NAMES = (LEDGER_FILE, "policies")
 
 
 def require_unused(folder: Path, *also: str) -> None:
@@ -72,7 +72,8 @@ def _pretrained(dataset: Dataset, spaces: Spaces | None, settings: Settings) -> 
 def _build(
     draft: Path, folder: Path, settings: Settings, policy: Policy, origin: str, dataset_mean: float | None
 ) -> None:
-    (draft / SETTINGS_FILE).write_text(settings.commented(), encoding="utf-8")
+    own = folder / SETTINGS_FILE
+    (draft / SETTINGS_FILE).write_text(settings.merged_into(own) if own.exists() else settings.commented(), "utf-8")
     Ledger(draft / LEDGER_FILE).close()
     workspace, actor = Workspace(draft), operator()
     workspace.settings = settings

@@ -60,6 +60,8 @@ def trusted_share(
     mix: Callable[[float], Policy], current: Policy, reached: float, observations: Array, radius: float
 ) -> float:
     """About the largest share whose actions stay within `radius` of the current ones. The result is checked."""
+    if current.spec.states:
+        raise Refused("A trust region cannot be sized for a recurrent policy. Approve it with --switch polyak or hard.")
     before, _ = Runner(current).distribution(observations)
 
     def within(tau: float) -> bool:

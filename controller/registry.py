@@ -6,13 +6,12 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from spar.errors import BadInput, first_line
-from spar.experience.segments import parse
 from spar.ledger import State, Version
 from spar.ledger.lease import Lease
 from spar.workspace import Workspace
@@ -111,7 +110,7 @@ class Registry:
         run_id, offset = self._curves
         with path.open("rb") as file:
             file.seek(offset)
-            for row in parse(file):
+            for row in _rows(file):
                 at, step = int(row["time"] * 1000), row["live_steps"] + row["simulator_steps"]
                 metrics = [Metric(name, row[name], at, step) for name in _CURVES if row[name] is not None]
                 self._client.log_batch(run_id, metrics, tags=[RunTag("spar.read", str(file.tell()))])
@@ -210,3 +209,11 @@ def mirroring(workspace: Workspace, lease: Lease) -> Iterator[None]:
     finally:
         leaving.set()
         thread.join(_LAST_SYNC_SECONDS)
+
+
+def _rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """A line that the trainer has not finished, or that a crash tore, is skipped."""
+    for line in lines:
+        if line.endswith(b"\n"):
+            with suppress(ValueError):
+                yield json.loads(line)

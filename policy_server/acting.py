@@ -1,147 +1,168 @@
 """Answering the steps of episodes, each with the version that it started with."""
 
-import time
-import uuid
-from collections import OrderedDict
-from dataclasses import dataclass
-from typing import Any
+import secrets
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
-from fastapi import HTTPException
 
-from policy_server.deployment import Canary, Deployment, Served
-from policy_server.messages import Act, End
+from policy_server import metrics
+from policy_server.deployment import Deployment
+from policy_server.inputs import masks_for, observations_for
+from policy_server.memory import Kept, Memory
+from policy_server.messages import Rejection
+from policy_server.metrics import Metrics
+from policy_server.noise import KeyedNoise
+from policy_server.places import Admitted, Places
+from policy_server.routing import Routing
 from spar.arrays import Array
 from spar.experience import ExperienceWriter
 from spar.runner import Runner
 
-MAX_OPEN_EPISODES = 100_000
+Row = tuple[Any, ...]
+"""The fields of `Act`, in their order."""
+Answer = tuple[Any, ...]
+"""The fields of `Action`, in their order."""
 
 
-@dataclass(slots=True)
-class _Last:
-    """An open episode's latest step."""
+class _Decided(NamedTuple):
+    """For the rows that one version answers."""
 
-    reply: dict[str, Any]
-    observation_hash: int
-    at: float
+    version: int
+    runner: Runner
+    rows: Sequence[Row]
+    ids: Sequence[str]
+    admitted: Sequence[Admitted]
+    observations: Array
+    masks: Array | None
+    actions: Array
+    log_probs: list[float | None]
+    states: Array
 
 
 class Acting:
-    def __init__(self, deployment: Deployment, experience: ExperienceWriter, timeout: float) -> None:
-        self._deployment, self._experience, self._timeout = deployment, experience, timeout
-        self._open: OrderedDict[str, _Last] = OrderedDict()  # the longest silent first
-        self._rng = np.random.default_rng()
-        self._canary_counts = (0, 0, 0)  # its version, new episodes since it began, and how many it got
+    def __init__(self, deployment: Deployment, places: Places, experience: ExperienceWriter, counted: Metrics) -> None:
+        self._deployment, self._places, self._experience, self._counts = deployment, places, experience, counted.counts
+        self._memory, self._routing = Memory(), Routing(deployment)
+        self._names = map(f"{secrets.token_hex(8)}-{{:x}}".format, count())
 
-    def act(self, request: Act) -> dict[str, Any]:
-        now = time.monotonic()
-        self._expire(now)
-        key = request.episode_id or uuid.uuid4().hex
-        last = self._open.get(key)
-        expected = last.reply["step"] + 1 if last else 0
-        step = expected if request.step is None else request.step
-        served = self._version_for(request, last.reply["version"] if last and step else None, step)
-        observation = _checked(request.observation, served.runner)
-        observation_hash = hash(observation.tobytes())
-        retry = last is not None and step == expected - 1 and observation_hash == last.observation_hash
-        if last and retry and self._stands(last):
-            return last.reply
-        if 0 < step < expected and not retry:
-            raise HTTPException(409, f"This episode is past step {step}: its next step is {expected}.")
+    def act(self, rows: list[Row], alone: bool) -> list[Answer]:
+        """All rows or none. Unless they are `alone` in one request, a rejection leaves no trace."""
+        given, sent_ids, steps, rewards, echoes, *_ = zip(*rows, strict=True)
+        routing = self._routing.refreshed()
+        incumbent = routing.view.incumbent
+        observations = observations_for(incumbent.runner, given)
+        flat = observations.reshape(len(rows), -1)
+        fingerprints = map(hash, flat.view(f"V{flat[0].nbytes}").ravel().tolist())
+        ids = [name or next(self._names) for name in sent_ids] if None in sent_ids else sent_ids
+        try:
+            asked = zip(ids, steps, rewards, echoes, fingerprints, strict=True)
+            admitted = self._places.admit(asked, incumbent.version, routing.choose)
+            if len(routing.chosen) == 1:
+                return self._commit(self._decide(incumbent.version, rows, ids, admitted, observations, alone))
+            return self._by_version(rows, ids, admitted, alone)
+        except Exception:
+            self._places.undo()
+            raise
 
-        entry = {
-            "episode_id": key,
-            "step": step,
-            "version": served.version,
-            "observation": observation.ravel(),
-            "previous_reward": request.reward,
-            "context": request.context,
-        }
-        distribution, faults = served.runner.distribution(observation[None])
-        if faults[0]:
-            self._experience.append(entry | {"end": "fault"})
-            raise HTTPException(422, f"Version {served.version} gives no finite action for this observation.")
-        action = distribution.sample(self._rng)
-        log_prob = float(distribution.log_prob(action)[0]) if served.runner.explores else None
-        self._experience.append(entry | {"action": action.ravel(), "log_prob": log_prob})
-        reply = {
-            "action": action[0].tolist(),
-            "version": served.version,
-            "episode_id": key,
-            "step": step,
-            "log_prob": log_prob,
-        }
-        self._open[key] = _Last(reply, observation_hash, now)
-        self._open.move_to_end(key)
-        return reply
+    def _by_version(self, rows: list[Row], ids: Sequence[str], admitted: list[Admitted], alone: bool) -> list[Answer]:
+        groups: dict[int, list[int]] = {}
+        for row, (_, _, version, _) in enumerate(admitted):
+            groups.setdefault(version, []).append(row)
+        results = []
+        for version, group in groups.items():
+            own, names = [rows[row] for row in group], [ids[row] for row in group]
+            try:
+                observations = observations_for(self._routing.chosen[version].runner, [row[0] for row in own])
+                results.append(self._decide(version, own, names, [admitted[row] for row in group], observations, alone))
+            except Rejection as rejection:
+                rejection.row = None if rejection.row is None else group[rejection.row]
+                raise
+        answers = {decided.version: iter(self._commit(decided)) for decided in results}
+        return [next(answers[version]) for _, _, version, _ in admitted]
 
-    def end(self, key: str, request: End) -> dict[str, Any]:
-        self._expire(time.monotonic())
-        last = self._open.get(key)
-        steps = request.step or (last and last.reply["step"] + 1)
-        if not steps:
-            raise HTTPException(404, "No such episode is open: it has ended, expired or never begun.")
-        entry = {
-            "episode_id": key,
+    def _decide(
+        self,
+        version: int,
+        rows: Sequence[Row],
+        ids: Sequence[str],
+        admitted: Sequence[Admitted],
+        observations: Array,
+        alone: bool,
+    ) -> _Decided:
+        runner = self._routing.chosen[version].runner
+        masks = masks_for(runner, [row[6] for row in rows])
+        states = self._states(runner, rows, admitted) if runner.spec.states else None
+        distribution, faults, states = runner.advance(observations, masks, states)
+        self._counts[metrics.INFERENCES] += 1
+        if faults.any():
+            row = int(faults.argmax())
+            if alone:
+                self._counts[metrics.FAULTS] += 1
+                self._log(episode_id=[ids[row]], step=admitted[row][1], version=version, end="fault")
+            raise Rejection(422, f"Version {version} gives no finite, allowed action for this observation.", row)
+        if runner.explores:
+            seeds, steps, *_ = zip(*admitted, strict=True)
+            actions = distribution.sample(KeyedNoise(seeds, steps))
+            log_probs = distribution.log_prob(actions).tolist()
+        else:
+            actions, log_probs = distribution.mode(), [None] * len(rows)
+        return _Decided(version, runner, rows, ids, admitted, observations, masks, actions, log_probs, states)
+
+    def _states(self, runner: Runner, rows: Sequence[Row], admitted: Sequence[Admitted]) -> Array:
+        if len({seed for seed, *_ in admitted}) < len(admitted):
+            raise Rejection(422, "A recurrent policy takes one step of an episode at a time.")
+        states: list[Array] = []
+        try:
+            for row, (seed, step, version, _) in zip(rows, admitted, strict=True):
+                states.append(self._memory.state(seed, step, version, runner.graph.state_size, row[7], row[4]))
+        except Rejection as rejection:
+            rejection.row = len(states)
+            raise
+        return np.array(states)
+
+    def _commit(self, decided: _Decided) -> list[Answer]:
+        version, runner, rows, ids, admitted, observations, masks, actions, log_probs, states = decided
+        _, steps, versions, retries = zip(*admitted, strict=True)
+        if runner.spec.states or runner.spec.samples:
+            retries = self._remember(decided)
+        _, sent_ids, _, rewards, _, contexts, *_ = zip(*rows, strict=True)
+        columns: dict[str, Any] = {
+            "episode_id": ids,
             "step": steps,
-            "version": last and last.reply["version"],
-            "previous_reward": request.reward,
-            "end": "terminated" if request.terminated else "truncated",
+            "observation": observations,
+            "action": actions,
+            "action_mask": masks,
+            "log_prob": log_probs if runner.explores else None,
+            "previous_reward": rewards,
+            "context": contexts if any(contexts) else None,
+            "anonymous": [name is None for name in sent_ids] if None in sent_ids else None,
         }
-        if request.observation is not None:
-            entry["observation"] = _checked(request.observation, self._deployment.view.incumbent.runner).ravel()
-        self._experience.append(entry)
-        self._open.pop(key, None)
-        return {"episode_id": key, "steps": steps}
+        if True in retries:
+            new = [row for row, retry in enumerate(retries) if not retry]
+            columns = {
+                name: column[new] if isinstance(column, np.ndarray) else column and [column[row] for row in new]
+                for name, column in columns.items()
+            }
+        if columns["episode_id"]:
+            self._log(version=version, **columns)
+        self._counts[metrics.ACTIONS] += len(rows)
+        following = states.tolist() if runner.spec.states else [None] * len(rows)
+        return list(zip(actions.tolist(), versions, ids, steps, log_probs, following, strict=True))
 
-    def _version_for(self, request: Act, pin: int | None, step: int) -> Served:
-        view = self._deployment.view
-        if pin is not None:
-            # Only this server's own pin reaches a canary. A client cannot ask for one.
-            if view.canary and pin == view.canary.served.version:
-                return view.canary.served
-            return self._deployment.pinned(pin)
-        if request.version is not None:
-            return self._deployment.pinned(request.version)
-        if step == 0 and view.canary and self._goes_to(view.canary):
-            return view.canary.served
-        return view.incumbent
+    def _remember(self, decided: _Decided) -> tuple[bool, ...]:
+        """Such a policy cannot work an answer out again. Returns the rows that got one from memory."""
+        recalled = []
+        for row, (seed, step, version, _) in enumerate(decided.admitted):
+            if kept := self._memory.answer(seed, step, version):
+                decided.actions[row], decided.states[row], decided.log_probs[row] = kept[2:]
+            else:
+                action, state = np.array(decided.actions[row]), decided.states[row].copy()
+                self._memory.keep(seed, Kept(step, version, action, state, decided.log_probs[row]))
+            recalled.append(kept is not None)
+        return tuple(recalled)
 
-    def _stands(self, last: _Last) -> bool:
-        """Whether a retry may have the same answer: not if its version has been withdrawn since."""
-        view, version = self._deployment.view, last.reply["version"]
-        return view.state.may_serve(version) or bool(view.canary and view.canary.served.version == version)
-
-    def _goes_to(self, canary: Canary) -> bool:
-        """At random, so that the canary's episodes are a fair sample, and never beyond its share."""
-        version, seen, taken = self._canary_counts
-        if version != canary.served.version:
-            version, seen, taken = canary.served.version, 0, 0
-        seen += 1
-        goes = self._rng.random() < canary.share and taken + 1 <= min(canary.share * seen, canary.max_episodes)
-        self._canary_counts = version, seen, taken + goes
-        return goes
-
-    def _expire(self, now: float) -> None:
-        while self._open and (
-            len(self._open) > MAX_OPEN_EPISODES or next(iter(self._open.values())).at < now - self._timeout
-        ):
-            self._open.popitem(last=False)
-
-
-def _checked(observation: Any, runner: Runner) -> Array:
-    shape = runner.spec.spaces.observation_shape
-    try:
-        given = np.asarray(observation)
-    except ValueError:
-        raise HTTPException(422, f"observation: must be numbers of shape {list(shape)}") from None
-    if given.dtype.kind not in "fiub":
-        raise HTTPException(422, "observation: must hold only finite numbers")
-    if given.shape != shape:
-        raise HTTPException(422, f"observation: has shape {list(given.shape)}, and the policy takes {list(shape)}")
-    with np.errstate(over="ignore", invalid="ignore"):
-        cast = given.astype(runner.dtype)
-    if not (np.isfinite(cast) if runner.dtype.kind == "f" else cast == given).all():
-        raise HTTPException(422, f"observation: must hold only finite numbers that fit {runner.dtype}")
-    return cast
+    def _log(self, **columns: Any) -> None:
+        if not self._experience.append(**columns):
+            self._counts[metrics.LOST] += len(columns["episode_id"])

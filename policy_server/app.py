@@ -1,27 +1,38 @@
 """The HTTP endpoints."""
 
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from itertools import repeat
 from typing import Any
 
-import orjson
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import FastAPI, Response
 
+from policy_server import inference_protocol, metrics, shared
 from policy_server.acting import Acting
+from policy_server.batching import Batcher
 from policy_server.deployment import Deployment
-from policy_server.guard import Guard
-from policy_server.messages import Act, Action, End, Ended
+from policy_server.front import Front
+from policy_server.messages import Act, ActBatch, Action, Actions, End, Ended, Rejection, Reward, Rewarded
+from policy_server.places import Places
+from policy_server.rewards import Rewards
 from spar.experience import ExperienceWriter
-from spar.record import explain
 from spar.workspace import Workspace
 
+_ACTIONS = tuple(Actions.model_fields)
 
-def create_app(workspace: Workspace) -> FastAPI:
-    settings = workspace.settings.server
-    deployment = Deployment(workspace)
-    experience = ExperienceWriter(workspace.experience)
-    acting = Acting(deployment, experience, settings.episode_timeout)
+
+def create_app(workspace: Workspace, memory: int | None = None, draining: Callable[[], bool] = lambda: False) -> Front:
+    """`memory` is the descriptor of what this worker shares with others."""
+    settings, deployment = workspace.settings.server, Deployment(workspace)
+    descriptor = shared.allocate() if memory is None else memory
+    common, experience = shared.Shared(descriptor), ExperienceWriter(workspace.experience)
+    counted, places = (
+        metrics.Metrics(common.own_counts, common.all_counts),
+        Places(common.table, settings.episode_timeout),
+    )
+    batcher = Batcher(Acting(deployment, places, experience, counted), deployment)
+    rewards = Rewards(deployment, places, experience, counted, settings.reward_window)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -29,40 +40,59 @@ def create_app(workspace: Workspace) -> FastAPI:
         yield
         deployment.stop()
         experience.close()
+        os.close(descriptor)
 
     app = FastAPI(title="spar policy server", version="1", lifespan=lifespan, redoc_url=None)
-    app.add_middleware(Guard, token=settings.token.get_secret_value() if settings.token else None)
+    front = Front(app, settings.token.get_secret_value() if settings.token else None, counted)
 
-    @app.exception_handler(RequestValidationError)
-    async def bad_request(_: Request, error: RequestValidationError) -> Response:
-        problems = [problem | {"loc": problem["loc"][1:] or ["body"]} for problem in error.errors()]
-        if problems[0]["type"] in ("json_invalid", "model_attributes_type"):
-            return _json({"detail": "The body must be a JSON object, sent as application/json."}, 422)
-        return _json({"detail": explain(problems).encode(errors="replace").decode()}, 422)
-
-    @app.post("/v1/act", response_model=Action)
-    async def act(request: Act) -> Response:
+    @front.post("/v1/act", Action)
+    async def act(request: Act) -> dict[str, Any]:
         """The action for an observation."""
-        return _json(acting.act(request))
+        ((action, version, name, step, log_prob, state),) = await batcher.submit([tuple(vars(request).values())])
+        reply = {"action": action, "version": version, "episode_id": name, "step": step, "log_prob": log_prob}
+        return reply if state is None else reply | {"state": state}
 
-    @app.post("/v1/episodes/{episode_id:path}/end", response_model=Ended)
-    async def end(episode_id: str, request: End) -> Response:
+    @front.post("/v1/act/batch", Actions)
+    async def act_batch(request: ActBatch) -> dict[str, Any]:
+        """The actions for many observations."""
+        rows = list(zip(*(column or repeat(None) for column in vars(request).values()), strict=False))
+        try:
+            return dict(zip(_ACTIONS, zip(*await batcher.submit(rows), strict=True), strict=True))
+        except Rejection as rejection:
+            if rejection.row is not None:
+                rejection.detail = f"Row {rejection.row}: {rejection.detail}"
+            raise
+
+    @front.post("/v1/episodes/{episode_id:path}/end", Ended)
+    async def end(episode_id: str, request: End) -> dict[str, Any]:
         """End an episode with its last reward."""
-        return _json(acting.end(episode_id, request))
+        return rewards.end(episode_id, request)
+
+    @front.post("/v1/rewards", Rewarded)
+    async def reward(request: Reward) -> dict[str, Any]:
+        """A reward that arrives late."""
+        return rewards.late(request)
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
         """The process is alive."""
         return {"status": "ok"}
 
-    @app.get("/readyz")
-    async def readyz() -> dict[str, Any]:
-        """A version is loaded and warm. `problem` says why it is not the ledger's, if it is not."""
-        version = deployment.view.incumbent.version
-        return {"status": "ready", "version": version, "problem": deployment.problem, "steps_lost": experience.lost}
+    @app.get("/readyz", responses={503: {"description": "It is stopping."}})
+    async def readyz(response: Response) -> dict[str, Any]:
+        """A version is loaded and warm. `problem` says why it is not the ledger's, or why nothing is logged."""
+        response.status_code = 503 if draining() else 200
+        return {
+            "status": "draining" if draining() else "ready",
+            "version": deployment.view.incumbent.version,
+            "problem": deployment.problem or experience.problem,
+            "records_lost": int(counted.total(metrics.LOST)),
+        }
 
-    return app
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def prometheus() -> Response:
+        """For Prometheus, summed over the workers."""
+        return Response(counted.text(deployment.view.incumbent.version), media_type="text/plain; version=0.0.4")
 
-
-def _json(content: Any, status: int = 200) -> Response:
-    return Response(orjson.dumps(content), status, media_type="application/json")
+    inference_protocol.add_endpoints(front, deployment, batcher, draining)
+    return front

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,6 +23,8 @@ LOADED_VERSIONS = 16
 class Served:
     version: int
     runner: Runner
+    row_seconds: float
+    """What one observation took as it was warmed."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class View:
 class Deployment:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._runner: Callable[[str], Runner] = lru_cache(LOADED_VERSIONS)(self._load)
+        self._runner: Callable[[str], tuple[Runner, float]] = lru_cache(LOADED_VERSIONS)(self._load)
         self._stopping = threading.Event()
         self._follower = threading.Thread(target=self._follow, daemon=True)
         state = workspace.ledger.state()
@@ -59,9 +62,8 @@ class Deployment:
         self._stopping.set()
         self._follower.join()
 
-    def pinned(self, version: int) -> Served:
+    def pinned(self, view: View, version: int) -> Served:
         """That version if it may serve, and otherwise the incumbent."""
-        view = self.view
         if version != view.incumbent.version and view.state.may_serve(version):
             try:
                 return self._served(view.state, version)
@@ -106,11 +108,14 @@ class Deployment:
                 self.problem = str(error)
 
     def _served(self, state: State, version: int) -> Served:
-        return Served(version, self._runner(state.versions[version].digest))
+        return Served(version, *self._runner(state.versions[version].digest))
 
-    def _load(self, digest: str) -> Runner:
+    def _load(self, digest: str) -> tuple[Runner, float]:
         runner = Runner(self._workspace.policies.get(digest))
-        distribution, _ = runner.distribution(np.zeros((1, *runner.spec.spaces.observation_shape)))
+        blank = np.zeros((1, *runner.spec.spaces.observation_shape))
+        distribution, _ = runner.distribution(blank)
         if runner.explores:
             distribution.log_prob(distribution.mode())
-        return runner
+        began = time.thread_time()
+        runner.distribution(blank)
+        return runner, time.thread_time() - began

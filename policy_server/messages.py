@@ -1,31 +1,61 @@
-"""The bodies of requests and replies."""
+"""The bodies of requests and replies: one schema for validation and for OpenAPI."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, model_validator
+from typing_extensions import TypeAliasType
 
+MAX_ROWS = 4096
+MAX_STEP = 2**31 - 2
+
+_IN_TURN, _FAIL_FAST = Field(union_mode="left_to_right"), Field(fail_fast=True)
+_Vector = Annotated[list[StrictFloat], _FAIL_FAST]
+Tensor = TypeAliasType(
+    "Tensor", "Annotated[_Vector | Annotated[list[Tensor], _FAIL_FAST] | StrictFloat | StrictBool, _IN_TURN]"
+)
+Observation = Annotated[
+    Tensor | dict[str, Tensor], _IN_TURN, Field(description="Numbers, nested to the policy's shape, or its parts.")
+]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
-Count = Annotated[int, Field(ge=0, lt=2**53)]
-Observation = Annotated[Any, Field(description="Numbers, nested to the shape that the policy takes.")]
+Count = Annotated[int, Field(ge=0, le=MAX_STEP)]
+Mask = Annotated[list[bool], _FAIL_FAST]
+State = _Vector
+_COLUMN = Field(min_length=1, max_length=MAX_ROWS, fail_fast=True)
+
+
+class Rejection(Exception):
+    """A request that is not answered, and why. `row` is the one at fault in a batch."""
+
+    def __init__(self, status: int, detail: str, row: int | None = None) -> None:
+        self.status, self.detail, self.row = status, detail, row
 
 
 class Request(BaseModel):
     # A misspelt `reward` must be an error, not a reward that silently goes missing.
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, cache_strings="keys")
+
+    @classmethod
+    def parse(cls, body: bytes, headers: dict[bytes, bytes]) -> Self:
+        request: Self = cls.__pydantic_validator__.validate_json(body)
+        return request
 
 
 class Act(Request):
     observation: Observation
     episode_id: Name | None = None
-    """Without one, a new episode starts and the reply names it."""
+    """Without one, the reply names a new episode, which is a single decision unless it is continued."""
     step: Count | None = None
-    """Counted from 0. Sending it makes a retry safe, and lets the episode outlive a restart of the server."""
+    """Counted from 0. Sending it makes a retry safe, and lets the episode move to another server."""
     reward: float | None = None
     """The reward for the step before."""
     version: Count | None = None
     """The version in the last reply. It is honoured if it has been deployed and is not revoked."""
     context: Name | None = None
     """At step 0: the episode's context, where contexts have floors of their own."""
+    action_mask: Mask | None = None
+    """For each discrete action, whether it is allowed."""
+    state: State | None = None
+    """The state in the last reply. It lets a recurrent policy's episode move to another process."""
 
 
 class Action(BaseModel):
@@ -34,18 +64,65 @@ class Action(BaseModel):
     episode_id: str
     step: int
     log_prob: float | None = Field(description="Null unless the policy explores.")
+    state: list[float] | None = Field(None, description="Only from a recurrent policy.")
+
+
+class ActBatch(Request):
+    """The fields of a single request, each as a list. It is answered whole or not at all."""
+
+    observations: Annotated[list[Observation], _COLUMN]
+    episode_ids: Annotated[list[Name | None], _COLUMN] | None = None
+    steps: Annotated[list[Count | None], _COLUMN] | None = None
+    rewards: Annotated[list[float | None], _COLUMN] | None = None
+    versions: Annotated[list[Count | None], _COLUMN] | None = None
+    contexts: Annotated[list[Name | None], _COLUMN] | None = None
+    action_masks: Annotated[list[Mask | None], _COLUMN] | None = None
+    states: Annotated[list[State | None], _COLUMN] | None = None
+
+    @model_validator(mode="after")
+    def _of_one_length(self) -> Self:
+        for name, column in vars(self).items():
+            if column is not None and len(column) != len(self.observations):
+                raise ValueError(f"{name} must have one entry for each of the {len(self.observations)} observations")
+        return self
+
+
+class Actions(BaseModel):
+    actions: list[Any]
+    versions: list[int]
+    episode_ids: list[str]
+    steps: list[int]
+    log_probs: list[float | None]
+    states: list[list[float] | None]
 
 
 class End(Request):
     reward: float | None = None
     """The reward for the last step."""
-    observation: Observation = None
+    observation: Observation | None = None
     terminated: bool = False
     """True for a terminal state, false for running out of time."""
     step: Count | None = None
-    """The number of actions taken. Sending it lets the episode outlive a restart of the server."""
+    """The number of actions taken. Sending it lets any server take the end."""
 
 
 class Ended(BaseModel):
     episode_id: str
     steps: int
+
+
+class Reward(Request):
+    episode_id: Name
+    step: Count = 0
+    """The step whose action earned it."""
+    value: float
+    event_id: Name | None = None
+    """Events for one step add up, and one id counts once. Without ids, a step's first event counts."""
+
+
+class Rewarded(BaseModel):
+    status: Literal["accepted", "too_late"]
+
+
+class Problem(BaseModel):
+    detail: str

@@ -1,17 +1,24 @@
 """The server's processes."""
 
+import asyncio
+import gc
 import logging
 import os
+import secrets
+import signal
 from pathlib import Path
+from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
 
+from policy_server import shared
 from policy_server.address import listen
 from policy_server.app import create_app
+from policy_server.front import Front
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
+_MEMORY = "_SPAR_SHARED_MEMORY"
 
 
 def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> None:
@@ -22,18 +29,37 @@ def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> No
         host, number = probe.getsockname()[:2]
     log.info("Serving version %d on http://%s:%d", incumbent, host, number)
     os.environ["SPAR_DIR"] = str(workspace.folder)
+    os.environ[_MEMORY] = f"/proc/{os.getpid()}/fd/{shared.allocate()}"
+    os.environ["PYTHONHASHSEED"] = str(1 + secrets.randbelow(2**32 - 1))  # workers find an episode by its id's hash
     uvicorn.run(
         f"{__name__}:worker_app",
         factory=True,
         host=host,
         port=number,
         workers=workers,
+        ws="none",
         log_level="warning",
         access_log=False,
         proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,
         timeout_graceful_shutdown=5,
     )
 
 
-def worker_app() -> FastAPI:
-    return create_app(Workspace(Path(os.environ["SPAR_DIR"])))
+def worker_app() -> Front:
+    """Called in the worker's event loop, once uvicorn has taken the signals."""
+    workspace, loop = Workspace(Path(os.environ["SPAR_DIR"])), asyncio.get_running_loop()
+    stop: Any = signal.getsignal(signal.SIGTERM)
+    draining = asyncio.Event()
+
+    def drain(*arguments: object) -> None:
+        draining.set()
+        loop.call_soon_threadsafe(loop.call_later, workspace.settings.server.drain_seconds, stop, *arguments)
+
+    signal.signal(signal.SIGTERM, drain)
+    app = create_app(workspace, os.open(os.environ[_MEMORY], os.O_RDWR), draining.is_set)
+    # Requests leave no cycles, and a batch's many lists would set off a search of all that was imported.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    return app

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from spar.errors import BadInput, Refused, SparError
 
 if TYPE_CHECKING:
-    from spar.client import Client
+    from spar.client import AsyncClient, Client
 
-__all__ = ["BadInput", "Client", "Refused", "SparError"]
+__all__ = ["AsyncClient", "BadInput", "Client", "Refused", "SparError"]
 
 # These libraries send usage data unless told otherwise before they are imported.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -17,8 +17,8 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 
 def __getattr__(name: str) -> object:
-    if name != "Client":
+    if name not in ("AsyncClient", "Client"):
         raise AttributeError(f"module 'spar' has no attribute {name!r}")
-    from spar.client import Client  # httpx is slow to import, and few commands need it
+    from spar import client  # few commands need it
 
-    return Client
+    return getattr(client, name)

@@ -9,11 +9,19 @@ import numpy as np
 from spar.arrays import Array
 
 
+class Noise(Protocol):
+    """A source of chance, such as NumPy's generator. The first size is the batch."""
+
+    def random(self, size: tuple[int, ...], /) -> Array: ...
+
+    def standard_normal(self, size: tuple[int, ...], /) -> Array: ...
+
+
 class Distribution(Protocol):
     def mode(self) -> Array:
         """The action without exploration."""
 
-    def sample(self, rng: np.random.Generator) -> Array: ...
+    def sample(self, rng: Noise) -> Array: ...
 
     def log_prob(self, actions: Array) -> Array:
         """Of each row's action, exactly as it is served."""
@@ -31,7 +39,7 @@ class Gaussian:
     def mode(self) -> Array:
         return self._limited(self.mean)
 
-    def sample(self, rng: np.random.Generator) -> Array:
+    def sample(self, rng: Noise) -> Array:
         if not self.scale:
             return self.mode()
         return self._limited(self.mean + self.scale * rng.standard_normal(self.mean.shape))
@@ -53,36 +61,50 @@ class Gaussian:
 
 @dataclass
 class EpsilonGreedy:
-    """The best action, or with probability epsilon any action. With epsilon zero it is greedy."""
+    """The best action, or with probability epsilon any allowed action. With epsilon zero it is greedy."""
 
     best: Array
     epsilon: float
     choices: int
+    masks: Array | None = None
 
     def mode(self) -> Array:
         return self.best
 
-    def sample(self, rng: np.random.Generator) -> Array:
+    def sample(self, rng: Noise) -> Array:
         if not self.epsilon:
             return self.best
-        count = len(self.best)
-        return np.where(rng.random(count) < self.epsilon, rng.integers(self.choices, size=count), self.best)
+        whether, which = rng.random((len(self.best), 2)).T
+        other = (which * self._allowed).astype(np.int64)
+        if self.masks is not None:
+            other = (self.masks.cumsum(axis=1) > other[:, None]).argmax(axis=1)
+        return np.where(whether < self.epsilon, other, self.best)
 
     def log_prob(self, actions: Array) -> Array:
+        chances = self.epsilon / self._allowed + (1 - self.epsilon) * (actions == self.best)
+        if self.masks is not None:
+            chances *= self.masks[np.arange(len(actions)), actions]
         with np.errstate(divide="ignore"):
-            return np.asarray(np.log(self.epsilon / self.choices + (1 - self.epsilon) * (actions == self.best)))
+            return np.asarray(np.log(chances))
+
+    @property
+    def _allowed(self) -> Array | int:
+        return self.choices if self.masks is None else np.asarray(self.masks.sum(axis=1))
 
 
 @dataclass
 class Softmax:
+    """An action that is not allowed has a logit of minus infinity."""
+
     logits: Array
     temperature: float
 
     def mode(self) -> Array:
         return np.asarray(self.logits.argmax(axis=1))
 
-    def sample(self, rng: np.random.Generator) -> Array:
-        return np.asarray((self._log_probs + rng.gumbel(size=self.logits.shape)).argmax(axis=1))
+    def sample(self, rng: Noise) -> Array:
+        below = np.exp(self._log_probs).cumsum(axis=1)
+        return np.asarray((below > rng.random((len(below), 1)) * below[:, -1:]).argmax(axis=1))
 
     def log_prob(self, actions: Array) -> Array:
         return np.asarray(self._log_probs[np.arange(len(actions)), actions])

@@ -21,6 +21,8 @@ class Episode:
     whole: bool = True
     """False if it was cut off, abandoned, or passed from one version to another."""
     log_probs: Array | None = None
+    masks: Array | None = None
+    """The discrete actions that were allowed at each step, if any step had a mask."""
     version: int | None = None
     context: str | None = None
     flagged: bool = False

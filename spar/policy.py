@@ -12,11 +12,16 @@ from spar.files import write_durably
 from spar.record import Record
 from spar.settings import ExplorationKind
 
+Parts = tuple[tuple[str, tuple[int, ...]], ...]
+"""The name and shape of each part of a vector, in order."""
+
 
 class Spaces(Record):
     """What a task gives a policy, and what it takes back."""
 
     observation_shape: tuple[int, ...]
+    parts: Parts = ()
+    """Of an observation that is a dictionary. Inside spar it is one vector."""
     action_shape: tuple[int, ...] = ()
     choices: int | None = None
     """The number of actions, if they are discrete."""
@@ -24,13 +29,25 @@ class Spaces(Record):
     high: tuple[float, ...] | None = None
 
 
-class Spec(Record):
+class Mapping(Record):
+    """What a graph's inputs and outputs are for. An input that is not named gets zeros."""
+
+    inputs: tuple[str, ...]
+    """The one that takes the observation, or one for each of its parts."""
+    dtype: str
+    output: str
+    mask: str | None = None
+    states: tuple[tuple[str, str], ...] = ()
+    """Each recurrent input, with the output that it takes at the next step."""
+    batching: Literal["batched", "row_by_row", "unbatched"] = "batched"
+    samples: bool = False
+    """Whether the graph itself draws random numbers for its action."""
+
+
+class Spec(Mapping):
     """Everything besides the graph that decides which action is served."""
 
     format: Literal[1] = 1
-    input: str
-    dtype: str
-    output: str
     output_kind: Literal["action", "logits", "index"]
     spaces: Spaces
     exploration: ExplorationKind = "none"

@@ -1,50 +1,11 @@
 """The one piece of code that runs a policy: for the server, for rollouts and for off-policy evaluation."""
 
 import numpy as np
-import onnxruntime
 
 from spar.arrays import Array
 from spar.distributions import Distribution, EpsilonGreedy, Gaussian, Softmax
-from spar.errors import BadInput, SparError, first_line
+from spar.inference import Graph, PolicyFault, Session
 from spar.policy import Policy
-
-
-class PolicyFault(SparError):
-    """The graph raised an error."""
-
-
-class Graph:
-    """An ONNX graph on one thread, for batches of any size."""
-
-    def __init__(self, content: bytes) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = 4  # its errors reach us as exceptions
-        try:
-            self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        except Exception as error:
-            raise BadInput(f"it is not an ONNX model that onnxruntime can load ({first_line(error)})") from None
-        self.inputs = self._session.get_inputs()
-        self.outputs = self._session.get_outputs()
-        first = self.inputs[0].shape[0] if self.inputs and self.inputs[0].shape else None
-        self._frozen_batch = first if isinstance(first, int) and first > 0 else None
-
-    def run(self, source: str, output: str, batch: Array) -> Array:
-        size = self._frozen_batch
-        if size is None or size == len(batch):
-            return self._run(source, output, batch)
-        padded = batch[np.arange(len(batch) + -len(batch) % size) % len(batch)]
-        parts = [self._run(source, output, padded[at : at + size]) for at in range(0, len(padded), size)]
-        return np.concatenate(parts)[: len(batch)]
-
-    def _run(self, source: str, output: str, batch: Array) -> Array:
-        try:
-            (result,) = self._session.run([output], {source: batch})
-        except Exception as error:
-            raise PolicyFault(f"the graph failed ({first_line(error)})") from None
-        if not isinstance(result, np.ndarray) or result.shape[:1] != batch.shape[:1]:
-            raise PolicyFault(f"its output {output} does not have one row for each observation.")
-        return result
 
 
 class Runner:
@@ -52,7 +13,7 @@ class Runner:
         self.spec = spec = policy.spec
         self.dtype = np.dtype(spec.dtype)
         self.explores = spec.exploration != "none"
-        self._graph = Graph(policy.graph)
+        self.graph = Graph(Session(policy.graph), spec, spec.spaces.parts)
         spaces = spec.spaces
         shapes = {"action": spaces.action_shape, "logits": (spaces.choices or 0,), "index": ()}
         self._output_shape = shapes[spec.output_kind]
@@ -63,34 +24,53 @@ class Runner:
             for limit, unlimited in ((spaces.low, -np.inf), (spaces.high, np.inf))
         )
 
-    def distribution(self, observations: Array) -> tuple[Distribution, Array]:
-        """How the policy acts on each observation, and a mask of the rows on which it is at fault."""
-        outputs, faults = self._outputs(np.ascontiguousarray(observations, self.dtype))
-        spec, scale = self.spec, self.spec.exploration_scale or 0.0
-        if spec.output_kind == "action":
-            return Gaussian(outputs, scale, self._low, self._high), faults
-        if spec.exploration == "softmax":
-            return Softmax(outputs, scale), faults
-        best = outputs.argmax(axis=1) if spec.output_kind == "logits" else outputs
-        return EpsilonGreedy(best, scale, spec.spaces.choices or 1), faults
+    def distribution(self, observations: Array, masks: Array | None = None) -> tuple[Distribution, Array]:
+        """As `advance`, at the start of an episode."""
+        return self.advance(observations, masks)[:2]
 
-    def _outputs(self, observations: Array) -> tuple[Array, Array]:
+    def advance(
+        self, observations: Array, masks: Array | None = None, states: Array | None = None
+    ) -> tuple[Distribution, Array, Array]:
+        """How the policy acts on each observation, on which rows it is at fault, and each row's next state.
+
+        `masks` says which discrete actions are allowed. A policy that is not recurrent has states of no width.
+        """
+        spec, scale = self.spec, self.spec.exploration_scale or 0.0
+        if states is None:
+            states = np.zeros((len(observations), self.graph.state_size), np.float32)
+        if spec.output_kind == "action":
+            outputs, faults, states = self._outputs(np.ascontiguousarray(observations, self.dtype), None, states)
+            return Gaussian(outputs, scale, self._low, self._high), faults, states
+        outputs, faults, states = self._outputs(np.ascontiguousarray(observations, self.dtype), masks, states)
+        if spec.output_kind == "logits" and masks is not None:
+            outputs = np.where(masks, outputs, -np.inf)
+        if spec.exploration == "softmax":
+            return Softmax(outputs, scale), faults, states
+        best = outputs.argmax(axis=1) if spec.output_kind == "logits" else outputs
+        if masks is not None:
+            faults |= ~masks[np.arange(len(best)), best]
+        return EpsilonGreedy(best, scale, spec.spaces.choices or 1, masks), faults, states
+
+    def _outputs(self, observations: Array, masks: Array | None, states: Array) -> tuple[Array, Array, Array]:
         count = len(observations)
         try:
-            outputs = self._graph.run(self.spec.input, self.spec.output, observations)
+            outputs, following = self.graph.run(observations, masks, states)
             outputs = outputs.reshape(count, *self._output_shape)
         except (PolicyFault, ValueError):
             if count <= 1:
                 dtype = np.int64 if self.spec.output_kind == "index" else np.float32
-                return np.zeros((count, *self._output_shape), dtype), np.ones(count, bool)
+                return np.zeros((count, *self._output_shape), dtype), np.ones(count, bool), states
             # One row's fault is no other row's.
-            halves = zip(*map(self._outputs, np.array_split(observations, 2)), strict=True)
-            outputs, faults = map(np.concatenate, halves)
-            return outputs, faults
+            halves = [
+                self._outputs(observations[half], None if masks is None else masks[half], states[half])
+                for half in (slice(count // 2), slice(count // 2, None))
+            ]
+            outputs, faults, following = map(np.concatenate, zip(*halves, strict=True))
+            return outputs, faults, following
         if self.spec.output_kind == "index":
             sound = (outputs >= 0) & (outputs < (self.spec.spaces.choices or np.inf))
         else:
-            sound = np.isfinite(outputs)
+            sound = np.isfinite(outputs) if masks is None else np.isfinite(outputs) | ~masks
         if sound.all():
-            return outputs, np.zeros(count, bool)
-        return np.where(sound, outputs, 0), np.asarray(~sound.reshape(count, -1).all(axis=1))
+            return outputs, np.zeros(count, bool), following
+        return np.where(sound, outputs, 0), np.asarray(~sound.reshape(count, -1).all(axis=1)), following

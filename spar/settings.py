@@ -25,6 +25,16 @@ class PolicySettings(Record):
 
     output: str | None = None
     """The graph's output that holds the action, where it has several."""
+    inputs: tuple[str, ...] = ()
+    """The graph's inputs that take the observation, in the order of its parts."""
+    mask: str | None = None
+    """The graph's input that takes the action mask."""
+    states: dict[str, str] = {}
+    """Each recurrent input, with the output that it takes at the next step."""
+    action_low: float | tuple[float, ...] | None = None
+    """The least that an action may be, within the simulator's limits: one number, or one for each component."""
+    action_high: float | tuple[float, ...] | None = None
+    """Likewise, the most."""
     exploration: ExplorationKind = "none"
     """Randomness in served actions. Off-policy evaluation needs it; the certificate covers it."""
     exploration_scale: float = Field(0.1, gt=0)
@@ -108,6 +118,10 @@ class ServerSettings(Record):
     """The bearer token that clients must send. Prefer the variable SPAR_SERVER__TOKEN to this file."""
     episode_timeout: float = Field(600, gt=0)
     """Seconds of silence after which an episode counts as abandoned."""
+    reward_window: float = Field(60, ge=0)
+    """Seconds after an episode's last request in which late rewards still count."""
+    drain_seconds: float = Field(0.5, ge=0, le=20)
+    """How long the server goes on answering after SIGTERM has turned readiness off."""
 
 
 class TrainingSettings(Record):
@@ -177,10 +191,10 @@ class Settings(Record):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        layer = from_file(path)
         try:
-            stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-            return cls.layered(stored, from_environment())
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError, BadInput) as error:
+            return cls.layered(layer, from_environment())
+        except BadInput as error:
             raise BadInput(f"Bad setting in {path} or a SPAR_ variable: {error}") from None
 
     @classmethod
@@ -207,6 +221,17 @@ class Settings(Record):
     def sections(self) -> Iterator[tuple[str, Record]]:
         return ((name, section) for name, section in self if isinstance(section, Record))
 
+    def merged_into(self, path: Path) -> str:
+        """The text of a user's own `spar.toml`, changed only where it differs from these settings."""
+        import tomlkit
+
+        document, theirs = tomlkit.parse(path.read_text(encoding="utf-8-sig")), self.layered(from_file(path))
+        for name, section in self.sections():
+            for key, value in section.model_dump(mode="json").items():
+                if getattr(section, key) != getattr(getattr(theirs, name), key):
+                    document.setdefault(name, {})[key] = value
+        return tomlkit.dumps(document)
+
     def commented(self) -> str:
         """The text of a `spar.toml` in which defaults stand as comments."""
         import tomlkit
@@ -232,6 +257,13 @@ class Settings(Record):
 
 class _Environment(Settings, BaseSettings):
     model_config = SettingsConfigDict(env_prefix="SPAR_", env_nested_delimiter="__")
+
+
+def from_file(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise BadInput(f"Bad setting in {path}: {error}") from None
 
 
 def from_environment() -> dict[str, Any]:

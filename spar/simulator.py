@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +17,30 @@ from spar.arrays import Array
 from spar.distributions import Distribution
 from spar.episodes import Episode
 from spar.errors import BadInput, SimulatorFault, first_line, require_extra
-from spar.policy import Spaces
+from spar.policy import Parts, Spaces
 from spar.task import Task
 
 Env = gymnasium.Env[Any, Any]
 
 
 def make_env(task: Task, folder: Path) -> Env:
+    """The simulator, with an observation that is a dictionary made one vector."""
+    env = _own_env(task, folder)
+    if not (parts := _parts(env)):
+        return env
+    return gymnasium.wrappers.TransformObservation(
+        env, lambda observation: np.concatenate([np.ravel(observation[name]) for name, _ in parts]), None
+    )
+
+
+def _parts(env: Env) -> Parts:
+    space = getattr(env, "observation_space", None)
+    named = sorted(space.items()) if isinstance(space, gymnasium.spaces.Dict) else []
+    parts = tuple((name, part.shape) for name, part in named if part.shape is not None)
+    return parts if len(parts) == len(named) else ()
+
+
+def _own_env(task: Task, folder: Path) -> Env:
     """A `module:factory` is looked for on the path, then in `folder` and in the current directory."""
     if task.env is None:
         raise BadInput("This needs a simulator: give --env, or task.env in spar.toml.")
@@ -49,20 +67,21 @@ def _mujoco_warning(message: str) -> None:
 
 
 def spaces_of(task: Task, folder: Path) -> Spaces:
-    env = make_env(task, folder)
+    env = _own_env(task, folder)
     if not hasattr(env, "observation_space") or not hasattr(env, "action_space"):
         raise BadInput(f"{task.env} must make a Gymnasium environment, and made a {type(env).__name__}.")
-    observations, actions = env.observation_space, env.action_space
+    parts, actions = _parts(env), env.action_space
+    shape = (sum(math.prod(sizes) for _, sizes in parts),) if parts else env.observation_space.shape
     env.close()
-    if observations.shape is None:
-        raise BadInput(f"{task.env} must observe one array; wrap it in gymnasium.wrappers.FlattenObservation.")
+    if shape is None:
+        raise BadInput(f"{task.env} must observe an array or a Dict of arrays; wrap it in FlattenObservation.")
     if isinstance(actions, gymnasium.spaces.Discrete) and actions.start == 0:
-        return Spaces(observation_shape=observations.shape, choices=int(actions.n))
+        return Spaces(observation_shape=shape, parts=parts, choices=int(actions.n))
     if not isinstance(actions, gymnasium.spaces.Box):
         raise BadInput(f"{task.env} must take a Box action, or a Discrete one counted from 0, not {actions}.")
     widest = np.finfo(np.float32).max
     low, high = (np.clip(limit, -widest, widest).ravel().tolist() for limit in (actions.low, actions.high))
-    return Spaces(observation_shape=observations.shape, action_shape=actions.shape, low=low, high=high)
+    return Spaces(observation_shape=shape, parts=parts, action_shape=actions.shape, low=low, high=high)
 
 
 class Player(Protocol):
@@ -70,13 +89,16 @@ class Player(Protocol):
 
     dtype: np.dtype[Any]
 
-    def distribution(self, observations: Array) -> tuple[Distribution, Array]: ...
+    def advance(
+        self, observations: Array, masks: Array | None, states: Array | None
+    ) -> tuple[Distribution, Array, Array]: ...
 
 
 @dataclass(slots=True)
 class _Run:
     env: Env
     observation: Any
+    info: dict[str, Any]
     context: str | None
     rewards: list[float] = field(default_factory=list)
     observations: list[Array] = field(default_factory=list)
@@ -107,9 +129,9 @@ class Simulators:
         try:
             runs = [self._start(env, seed) for env, seed in zip(self._envs, seeds, strict=False)]
             rng = np.random.default_rng([1, *seeds])  # a stream apart from the simulators' own
-            going = runs
+            going, states = runs, None
             while going:
-                going = self._step(runner, going, rng)
+                going, states = self._step(runner, going, states, rng)
                 on_step()
         except SimulatorFault:
             raise
@@ -137,30 +159,43 @@ class Simulators:
 
     def _start(self, env: Env, seed: int) -> _Run:
         observation, info = env.reset(seed=seed)
-        return _Run(env, observation, str(info["context"]) if "context" in info else None)
+        return _Run(env, observation, info, str(info["context"]) if "context" in info else None)
 
-    def _step(self, runner: Player, runs: list[_Run], rng: np.random.Generator) -> list[_Run]:
+    def _step(
+        self, runner: Player, runs: list[_Run], states: Array | None, rng: np.random.Generator
+    ) -> tuple[list[_Run], Array | None]:
         observations = np.array([run.observation for run in runs], runner.dtype)
         if not np.isfinite(observations).all():
             raise SimulatorFault("The simulator returned an observation that is not finite.")
-        distribution, faults = runner.distribution(observations)
+        distribution, faults, states = runner.advance(observations, _masks(runs), states)
         actions = distribution.sample(rng)
         if not self._rewards_only:
-            for index in np.flatnonzero(~faults):
+            for index in np.flatnonzero(~faults).tolist():
                 runs[index].observations.append(observations[index])
                 runs[index].actions.append(actions[index].copy())  # a simulator may write to what it is given
         horizon, event, going = self._task.horizon, self._bad_event, []
-        for run, action, fault in zip(runs, actions, faults.tolist(), strict=True):
+        for index, (run, action, fault) in enumerate(zip(runs, actions, faults.tolist(), strict=True)):
             if fault:
                 run.faulted = True
                 continue
-            run.observation, reward, terminated, truncated, info = run.env.step(action)
+            run.observation, reward, terminated, truncated, run.info = run.env.step(action)
             run.rewards.append(float(reward))
-            if event in info:
+            if event in run.info:
                 self.saw_bad_event_key = True
-                run.flagged |= bool(info[event])
+                run.flagged |= bool(run.info[event])
             if terminated:
                 run.terminated = True
             elif not truncated and len(run.rewards) != horizon:
-                going.append(run)
-        return going
+                going.append(index)
+        return (runs, states) if len(going) == len(runs) else ([runs[index] for index in going], states[going])
+
+
+def _masks(runs: list[_Run]) -> Array | None:
+    """A simulator says which actions are allowed as Gymnasium's do, in `info["action_mask"]`."""
+    given = [run.info["action_mask"] for run in runs if "action_mask" in run.info]
+    if not given:
+        return None
+    masks = np.array([run.info.get("action_mask", np.ones_like(given[0])) for run in runs], bool)
+    if not masks.any(axis=1).all():
+        raise SimulatorFault("The simulator's action_mask allows no action.")
+    return masks

@@ -15,8 +15,9 @@ from controller import submitting
 from controller.founding import found
 from controller.loop import Controller
 from policy_server.app import create_app
+from spar.experience import ExperienceReader
 from spar.graphs import make_policy
-from spar.settings import PolicySettings, Settings
+from spar.settings import PolicySettings, ServerSettings, Settings
 from spar.workspace import SETTINGS_FILE
 from tests import tasks
 
@@ -73,6 +74,11 @@ def eventually(condition, seconds=90, pause=0.05):
 
 def served(workspace):
     return TestClient(create_app(workspace))
+
+
+def logged(workspace):
+    """The episodes that are over, with no wait for late rewards that have not come."""
+    return list(ExperienceReader(workspace.experience, ServerSettings(reward_window=0), in_start_order=True).poll())
 
 
 def play(client, env, seed, **first):

@@ -6,7 +6,7 @@ import time
 import gymnasium
 import numpy as np
 import onnx
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from onnx import TensorProto, helper, numpy_helper
 
 
@@ -67,6 +67,35 @@ class Sign(gymnasium.Env):
 
     def step(self, action):
         return self.x, float(action == (self.x[0] > 0)), True, False, {}
+
+
+class Reach(gymnasium.Env):
+    """One step, which earns 1 for the action goal − position[0]."""
+
+    observation_space = Dict({"position": Box(-1, 1, (2,)), "goal": Box(0, 3, (1,), int)})
+    action_space = Box(-5, 5, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = {"position": self.np_random.random(2, np.float32), "goal": self.np_random.integers(4, size=1)}
+        return self.x, {}
+
+    def step(self, action):
+        return self.x, float(abs(action[0] - self.x["goal"][0] + self.x["position"][0]) < 1e-5), True, False, {}
+
+
+class Forbidden(Sign):
+    """One of three actions is forbidden, and costs 100. The others earn their number."""
+
+    action_space = Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        observation, _ = super().reset(seed=seed)
+        self.mask = np.int8(np.arange(3) != self.np_random.integers(3))
+        return observation, {"action_mask": self.mask}
+
+    def step(self, action):
+        return self.x, float(action) if self.mask[action] else -100.0, True, False, {"action_mask": self.mask}
 
 
 def linear(weight, bias=None, *, output="action", batch="batch", dtype=np.float32, then=()):

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,11 @@ class Feed:
         exploring = task.env and settings.training.simulator_steps
         self._simulators = Simulators(task, workspace.folder) if exploring else None
         self._unsaved: list[Episode] = []
-        self._experience = ExperienceReader(workspace.experience, settings.server.episode_timeout, in_start_order=False)
+        one_step = task.horizon == 1  # longer episodes teach beyond their horizon too
+        self._experience = ExperienceReader(
+            workspace.experience, settings.server, horizon=1 if one_step else None, in_start_order=False
+        )
+        self._worst_reward = (task.reward_range or (task.return_range if one_step else None) or [np.nan])[0]
         if workspace.dataset:
             dataset = read_d4rl(workspace.dataset, task.horizon)
             dataset.check_fit(spaces)
@@ -60,7 +65,9 @@ class Feed:
         # APL's recent level is for the learner's own episodes. Live ones stand in only if it has none.
         recent = self._recipe.penalty == "incumbent" or self._simulators is None
         for episode in self._experience.poll():
-            self.live_steps += self._replay.add(episode, recent=recent)
+            # As for the gate, a missing reward is the worst. A recommender would otherwise learn from clicks alone.
+            rewards = np.where(np.isnan(episode.rewards), self._worst_reward, episode.rewards)
+            self.live_steps += self._replay.add(replace(episode, rewards=rewards), recent=recent)
 
     def may_explore(self, explored_before: int) -> bool:
         budget = explored_before + self._workspace.settings.training.simulator_steps

@@ -100,8 +100,10 @@ def _chain(graph: onnx.GraphProto, policy: Policy, constants: set[str]) -> list[
     """The nodes from the observation to the action, each with the names of its constant operands."""
     producers = {name: node for node in graph.node for name in node.output}
     chain: list[tuple[onnx.NodeProto, list[str]]] = []
+    if len(policy.spec.inputs) > 1 or policy.spec.states:
+        raise CannotLift("it has several inputs")
     name = policy.spec.output
-    while name != policy.spec.input:
+    while name != policy.spec.inputs[0]:
         node = producers.get(name)
         inputs = list(node.input) if node else []
         if node and node.op_type in ("Add", "Mul") and inputs[0] in constants:

@@ -12,6 +12,7 @@ from certification.outcomes import NOTHING, Ending
 from certification.projection import episodes_to_pass
 from spar.arrays import Array
 from spar.errors import Refused
+from spar.graphs import SAMPLES
 from spar.runner import Runner
 from spar.task import Task
 
@@ -30,6 +31,8 @@ class Evaluator:
     def __init__(self, candidate: Runner, task: Task, logging: LoggingPolicies | None = None) -> None:
         """The doubly robust estimator needs `logging`, for the propensities of the actions not taken."""
         self.discrete = candidate.spec.output_kind != "action"
+        if candidate.spec.samples:
+            raise Refused(f"The policy cannot be certified from logs: {SAMPLES}. Use a simulator or a canary.")
         if not self.discrete and not candidate.explores:
             raise Refused(
                 "A policy with continuous actions and no exploration has no density to weight by. "
@@ -47,7 +50,7 @@ class Evaluator:
         wins, and plain importance sampling if none does better.
         """
         plain = claim.replace(estimator="importance_sampling", margin=0), self.outcomes(earlier, 0)
-        if claim.estimator != "doubly_robust" or self._logging is None:
+        if claim.estimator != "doubly_robust" or self._logging is None or self._candidate.spec.states:
             return plain
         self.fit(earlier[: len(earlier) // 2])
         if self._model is None:
@@ -69,7 +72,7 @@ class Evaluator:
         log = _latest(earlier)
         if len(log.rewards) and (self._choices or not self.discrete):
             gains = np.concatenate([np.diff(secure(part, self._task).least)[part.taken] for part in log.parts()])
-            distribution, _ = self._candidate.distribution(log.observations)
+            distribution, _ = log.under(self._candidate)
             self._model = ValueModel(
                 log, gains, expectation_points(distribution, self._choices, self._rng), self._choices
             )
@@ -85,7 +88,7 @@ class Evaluator:
         """For each step, log π(a|s) − log μ(a|s), and whether the candidate is at fault there."""
         if not len(log.rewards):
             return np.zeros(0), np.zeros(0, bool)
-        distribution, faults = self._candidate.distribution(log.observations)
+        distribution, faults = log.under(self._candidate)
         # A step with no propensity gets no weight, which can only lower the estimate.
         return distribution.log_prob(log.actions) - np.nan_to_num(log.log_probs, nan=np.inf), faults
 
@@ -120,11 +123,11 @@ class Evaluator:
         for step in range(min(MODELLED_STEPS, log.lengths.max())):
             episodes, rows = log.taken[:, step], np.flatnonzero(log.step_numbers == step)
             observations = log.observations[rows]
-            distribution, _ = self._candidate.distribution(observations)
+            distribution, _ = log.under(self._candidate, rows)
             points, chances = expectation_points(distribution, self._choices, self._rng)
             actions = np.concatenate([points, log.actions[None, rows]])
             ours = np.array([distribution.log_prob(action) for action in actions])
-            theirs = self._logging_log_probs(log.versions[episodes], observations, actions)
+            theirs = self._logging_log_probs(log, rows, log.versions[episodes], actions)
             with np.errstate(all="ignore"):
                 # 0.99 leaves room for rounding between a logged propensity and the same one recomputed.
                 limit = 0.99 * purse[episodes] / before[episodes, step] * np.exp(theirs - ours)
@@ -134,12 +137,12 @@ class Evaluator:
             purse[episodes] += term + gains[episodes, step]
         return total
 
-    def _logging_log_probs(self, versions: Array, observations: Array, actions: Array) -> Array:
+    def _logging_log_probs(self, log: Log, steps: Array, versions: Array, actions: Array) -> Array:
         result = np.full(actions.shape[:2], -np.inf)
         for version in np.unique(versions).tolist():
             if self._logging and (runner := self._logging(version)).explores:
                 rows = versions == version
-                distribution, faults = runner.distribution(observations[rows])
+                distribution, faults = log.under(runner, steps[rows])
                 result[:, rows] = np.where(faults, -np.inf, [distribution.log_prob(a[rows]) for a in actions])
         return result
 

@@ -8,21 +8,26 @@ import numpy as np
 
 from certification import outcomes
 from spar.arrays import Array
+from spar.distributions import Distribution
 from spar.episodes import Episode
 from spar.policy import Spaces
+from spar.runner import Runner
 from spar.task import Terms
 
-_STEP_COLUMNS = ("observations", "actions", "rewards", "log_probs")
+_STEP_COLUMNS = ("observations", "actions", "rewards", "log_probs", "masks")
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
 class Log:
-    """Episodes in start order and cut to the horizon: four columns by step, then the rest by episode."""
+    """Episodes in start order and cut to the horizon: columns by step, and from `lengths` on by episode."""
 
     observations: Array
     actions: Array
     rewards: Array
     log_probs: Array
+    masks: Array
+    """Of no width if no step had one."""
     lengths: Array
     whole: Array
     bad: Array
@@ -36,11 +41,16 @@ class Log:
             return np.concatenate([np.zeros((0, *shape)), *parts])
 
         actions = steps("actions", *spaces.action_shape)
+        masks = np.ones((len(actions), 0), bool)
+        if spaces.choices and any(episode.masks is not None for episode in episodes):
+            given = [np.ones((len(e), spaces.choices), bool) if e.masks is None else e.masks for e in episodes]
+            masks = np.concatenate([mask[: terms.task.horizon] for mask in given])
         return cls(
             steps("observations", *spaces.observation_shape),
             actions.astype(np.int64 if spaces.choices else np.float32),
             steps("rewards"),
             steps("log_probs"),
+            masks,
             np.array([len(episode.rewards[: terms.task.horizon]) for episode in episodes], int),
             np.array([episode.whole for episode in episodes], bool),
             np.array([outcomes.is_bad(episode, terms.requirements) for episode in episodes], bool),
@@ -73,6 +83,18 @@ class Log:
     @cached_property
     def step_numbers(self) -> Array:
         return np.asarray(np.arange(len(self.rewards)) - np.repeat(self._starts[:-1], self.lengths))
+
+    def under(self, runner: Runner, rows: Array | slice = _ALL) -> tuple[Distribution, Array]:
+        """How a policy would have acted at these steps, and where it is at fault."""
+        states = np.zeros((len(self.rewards), runner.graph.state_size), np.float32)
+
+        def advance(at: Array | slice) -> tuple[Distribution, Array, Array]:
+            return runner.advance(self.observations[at], self.masks[at] if self.masks.size else None, states[at])
+
+        for step in range(1, self.lengths.max(initial=0) if states.size else 0):
+            following = self._starts[:-1][self.lengths > step] + step
+            states[following] = advance(following - 1)[2]
+        return advance(rows)[:2]
 
     def padded(self, column: Array, fill: float) -> Array:
         table = np.full(self.taken.shape, fill, np.float64)

@@ -25,7 +25,8 @@ def main() -> None:
     try:
         app(prog_name="spar")
     except SparError as error:
-        terminal.note(f"spar: {error}")
+        for line in (f"spar: {error}", *getattr(error, "__notes__", ())):
+            terminal.note(line)
         sys.exit(error.exit_code)
     except OSError as error:
         terminal.note(f"spar: {error}")

@@ -51,6 +51,9 @@ class Question:
     context: Annotated[list[str] | None, Option(metavar="NAME=FLOOR", help="A context's floor. Repeatable.")] = None
     exploration: options.Exploration = None
     output: options.Output = None
+    settings_file: Annotated[
+        Path | None, Option("--settings", help="A spar.toml whose [policy] says how to read the graph.")
+    ] = None
     logging_policy: Annotated[
         Path | None, Option(help="The policy behind --logs: allows the doubly robust estimator.")
     ] = None
@@ -61,7 +64,7 @@ class Question:
     as_json: options.Json = False
 
     def settings(self, stored: "Settings | None" = None) -> "Settings":
-        from spar.settings import Settings
+        from spar.settings import Settings, from_file
 
         share, cvar_floor = self.cvar or (None, None)
         event, rate = self.bad_event or (None, None)
@@ -80,7 +83,8 @@ class Question:
                 "context_floors": contexts or None,
             },
         }
-        settings = Settings.layered(stored.model_dump() if stored else {}, flags)
+        mapping = {"policy": from_file(self.settings_file).get("policy", {})} if self.settings_file else {}
+        settings = Settings.layered(stored.model_dump() if stored else {}, mapping, flags)
         return settings.replace(task=settings.task.with_preset())
 
     def inquiry(self, stack: ExitStack, seed: int | None = None) -> "tuple[Inquiry, Policy | None]":

@@ -43,11 +43,12 @@ def init(
     folder: options.Dir = options.HERE,
     as_json: options.Json = False,
 ) -> None:
-    """Make a workspace. Unless a floor is declared, calibrate one."""
+    """Make a workspace. Unless a floor is declared, calibrate one. A spar.toml that is already there is used."""
     from controller import status
     from controller.commands.run import stop_on_signals
     from controller.founding import found
-    from spar.settings import Settings, from_environment
+    from spar.settings import Settings, from_environment, from_file
+    from spar.workspace import SETTINGS_FILE
 
     stop_on_signals()
     folder, dataset = folder.resolve(), dataset and dataset.resolve()
@@ -67,7 +68,8 @@ def init(
     }
     # What shapes the floor is written down. Addresses and secrets stay in the environment.
     lasting = {name: section for name, section in from_environment().items() if name not in ("server", "registry")}
-    settings = Settings.layered(lasting, flags)
+    own = folder / SETTINGS_FILE
+    settings = Settings.layered(from_file(own) if own.exists() else {}, lasting, flags)
     settings = settings.replace(task=settings.task.with_preset())
     report = status.status(found(folder, settings, policy))
     if as_json:

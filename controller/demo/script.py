@@ -26,7 +26,7 @@ from spar.graphs import read_policy
 from spar.runner import Runner
 from spar.settings import Settings
 from spar.simulator import Simulators, spaces_of
-from spar.workspace import Workspace
+from spar.workspace import SETTINGS_FILE, Workspace
 
 ACTOR = "demo"
 DATASET_STEPS = 20_000
@@ -81,7 +81,7 @@ def _prepare(folder: Path, seed: int) -> Workspace:
         }
     )
     dataset = folder / "hopper.hdf5"
-    require_unused(folder, dataset.name, "bad.onnx")
+    require_unused(folder, dataset.name, "bad.onnx", SETTINGS_FILE)
     terminal.note("• A mediocre Hopper policy plays some episodes, to make an offline data set.")
     runner = Runner(read_policy(STARTER, settings.policy, spaces_of(HOPPER, folder)).exploring("gaussian", 0.2))
     simulators, rng = Simulators(HOPPER, folder), np.random.default_rng([4, seed])

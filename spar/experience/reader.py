@@ -5,80 +5,57 @@ import math
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
-from operator import itemgetter
+from itertools import chain, count, islice
+from operator import attrgetter
 from pathlib import Path
-
-import numpy as np
 
 from spar.episodes import Episode
 from spar.errors import BadInput
-from spar.experience.segments import FORMAT, SEGMENT_SECONDS, Entry, parse
-
-
-@dataclass(slots=True)
-class _Open:
-    version: int
-    context: str | None
-    heard_at: float
-    steps: list[Entry] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    episode: Episode | None = None
-
-    def close(self, last: Entry | None, whole: bool) -> None:
-        """`last` is the record after the last step, if one came."""
-        steps, final = self.steps, last.get("observation") if last else None
-        self.episode = Episode(
-            np.array([step["observation"] for step in steps], float),
-            np.array([step["action"] for step in steps], float),
-            np.array(self.rewards + [math.nan] * (len(steps) - len(self.rewards)), float),
-            final_observation=None if final is None else np.array(final, float),
-            terminated=last is not None and last.get("end") == "terminated",
-            whole=whole,
-            log_probs=np.array([step.get("log_prob") for step in steps], float),
-            version=self.version,
-            context=self.context,
-            ended_at=self.heard_at,
-        )
-        self.steps, self.rewards = [], []
+from spar.experience import segments
+from spar.experience.joining import Joining
+from spar.experience.segments import FORMAT, SEGMENT_SECONDS, Entry
+from spar.settings import ServerSettings
 
 
 class ExperienceReader:
     """Yields each episode that starts at or after `since`, and with `version` if one is given, once, when it is over.
 
-    An episode is over when its client ends it, when it passes `horizon`, or after `timeout` seconds of
-    silence. Evidence must be `in_start_order`: the first to finish are no fair sample.
+    An episode is over when its client ends it, when it passes `horizon`, or after the time-out. If it lacks a
+    reward, it then waits out the reward window. Evidence must be `in_start_order`: the first to finish are no
+    fair sample.
     """
 
     def __init__(
         self,
         folder: Path,
-        timeout: float,
+        settings: ServerSettings,
         *,
         since: float = 0,
         horizon: int | None = None,
         version: int | None = None,
         in_start_order: bool,
     ) -> None:
-        self._folder, self._timeout, self._since, self._horizon = folder, timeout, since, horizon
-        self._version, self._in_start_order = version, in_start_order
-        self._open: OrderedDict[str, _Open] = OrderedDict()  # the longest silent first
-        self._queue: deque[_Open] = deque()
+        self._folder, self._timeout, self._window = folder, settings.episode_timeout, settings.reward_window
+        self._since, self._horizon, self._version, self._in_start_order = since, horizon, version, in_start_order
+        self._unsettled: dict[str | None, Joining] = {}
+        self._running: OrderedDict[Joining, None] = OrderedDict()  # the longest silent first
+        self._waiting: list[tuple[float, int, Joining]] = []  # a heap, by the end of the reward window
+        self._arrivals = count()
+        self._queue: deque[Joining] = deque()
         self._positions: dict[str, tuple[int, int]] = {}  # bytes and records read
         self._finished: set[str] = set()
 
     def poll(self) -> Iterator[Episode]:
         """The episodes that have come to an end since the last call. Read it to its end."""
-        now = time.time()
+        now, then = time.time(), 0.0
         # An episode's steps may lie in the segments of several servers. Each was written before the next was
         # asked for, so up to the moment at which this read began, none is missing.
-        segments = (self._entries(name, until=now) for name in self._segments())
-        for entry in heapq.merge(*segments, key=itemgetter("time")):
-            if "episode_id" in entry:
-                self._expire(entry["time"])
+        for entry in heapq.merge(*(self._entries(name, now) for name in self._segments()), key=attrgetter("time")):
+            if entry.episode_id is not None:
+                if entry.time > then:
+                    self._expire(then := entry.time)
+                    yield from self._ready()
                 self._take(entry)
-                yield from self._ready()
         self._expire(now)
         yield from self._ready()
 
@@ -88,84 +65,97 @@ class ExperienceReader:
             yield episode
 
     def _take(self, entry: Entry) -> None:
-        key, step, end = entry["episode_id"], entry["step"], entry.get("end")
-        if step == 0 and key in self._open:
-            self._close(key)
-            if entry.get("previous_reward") is not None:
-                return None  # no new episode, but the rest of one that this server had not seen
-        if step == 0 and entry["time"] >= self._since and self._version in (None, entry["version"]):
-            self._open[key] = _Open(entry["version"], entry.get("context"), entry["time"])
+        current = self._unsettled.get(entry.episode_id)
+        if entry.late_reward is not None:
+            if current:
+                current.events.setdefault(entry.event_id or entry.step, entry)
+        elif current and current.repeats(entry):
+            current.steps[-1] = entry  # the client acts on the last answer that it gets
+        elif entry.step == 0:
+            self._begin(entry, current)
+        elif current and not current.over:
+            self._go_on(current, entry)
+
+    def _begin(self, entry: Entry, namesake: Joining | None) -> None:
+        if namesake:
+            namesake.forfeit(only_late=True)  # a late reward could be meant for either
+            self._settle(namesake)
+        # A first step that follows a reward is no new episode, but the rest of one that its server had not seen.
+        rest = namesake and not namesake.over and entry.previous_reward is not None
+        if entry.time >= self._since and self._version in (None, entry.version) and not rest:
+            current = self._unsettled[entry.episode_id] = Joining(entry, entry.time)
             if self._in_start_order:
-                self._queue.append(self._open[key])
-        current = self._open.get(key)
-        if current is None:
-            return None
-        current.heard_at = entry["time"]
-        self._open.move_to_end(key)
-        if step != len(current.steps):
-            return self._close(key)
-        if end == "fault":
-            current.rewards = []
-            return self._close(key)
-        if step:
-            reward = entry.get("previous_reward")
-            current.rewards.append(math.nan if reward is None else reward)
-        if end or step == self._horizon:
-            return self._close(key, entry, whole=True)
-        if entry["version"] != current.version:
-            return self._close(key, entry)
+                self._queue.append(current)
+            self._go_on(current, entry)
+
+    def _go_on(self, current: Joining, entry: Entry) -> None:
+        current.heard_at, current.one_step = entry.time, False
+        if entry.step != len(current.steps):
+            return self._close(current, entry._replace(observation=None, end=None))
+        if entry.end == "fault":
+            current.forfeit()
+            return self._settle(current)
+        if entry.step:
+            current.rewards.append(math.nan if entry.previous_reward is None else entry.previous_reward)
+        current.whole = bool(entry.end) or entry.step == self._horizon
+        if current.whole or entry.version != current.first.version:
+            return self._close(current, entry)
         current.steps.append(entry)
-        return None
+        if entry.step == 0 and (entry.anonymous or self._horizon == 1):
+            current.one_step = self._horizon in (None, 1)
+            return self._wait(current)
+        self._running[current] = None
+        return self._running.move_to_end(current)
+
+    def _close(self, current: Joining, last: Entry | None) -> None:
+        current.over, current.last = True, last
+        self._running.pop(current, None)
+        self._wait(current) if current.owed else self._settle(current)
+
+    def _wait(self, current: Joining) -> None:
+        heapq.heappush(self._waiting, (current.heard_at + self._window, next(self._arrivals), current))
 
     def _expire(self, now: float) -> None:
-        while self._open and next(iter(self._open.values())).heard_at < now - self._timeout:
-            self._close(next(iter(self._open)))
+        while self._running and (silent := next(iter(self._running))).heard_at < now - self._timeout:
+            self._close(silent, None)
+        while self._waiting and self._waiting[0][0] < now:
+            due, _, current = heapq.heappop(self._waiting)
+            heard_since = current in self._running or due < current.heard_at + self._window
+            if current.episode is None and not heard_since:
+                self._settle(current)
 
-    def _close(self, key: str, last: Entry | None = None, whole: bool = False) -> None:
-        current = self._open.pop(key)
-        current.close(last, whole)
+    def _settle(self, current: Joining) -> None:
+        del self._unsettled[current.first.episode_id]
+        self._running.pop(current, None)
+        current.settle(self._horizon)
         if not self._in_start_order:
             self._queue.append(current)
 
     def _segments(self) -> list[str]:
-        names = sorted({path.stem for path in self._folder.glob("[0-9]*-*.v*.*")} - self._finished)
+        names = sorted(segments.names(self._folder) - self._finished)
         if any(not name.endswith(f".{FORMAT}") for name in names):
             raise BadInput(f"{self._folder} holds experience from a newer spar. Upgrade spar to read it.")
-        return [name for name in names if _start(name) + SEGMENT_SECONDS >= self._since]
+        return [name for name in names if segments.start_of(name) + SEGMENT_SECONDS >= self._since]
 
     def _entries(self, name: str, until: float) -> Iterator[Entry]:
-        yield {"time": _start(name)}  # so that a merge opens the segment only when its time comes
-        offset, count = self._positions.get(name, (0, 0))
+        yield Entry(segments.start_of(name))  # so that a merge opens the segment only when its time comes
+        offset, done = self._positions.get(name, (0, 0))
         try:
-            with (self._folder / f"{name}.jsonl").open("rb") as file:
+            with (self._folder / f"_{name}.log").open("rb") as file:
                 file.seek(offset)
-                for entry in parse(file):
-                    if entry["time"] > until:
+                for columns in segments.frames(file):
+                    if columns["time"] > until:
                         return
-                    self._positions[name] = file.tell(), (count := count + 1)
-                    yield entry
+                    self._positions[name] = file.tell(), (done := done + len(columns["episode_id"]))
+                    yield from segments.entries(columns)
         except FileNotFoundError:
-            for entry in islice(self._compacted(name), count, None):
-                if entry["time"] > until:
+            from spar.experience.parquet import groups
+
+            path = self._folder / f"{name}.parquet"
+            stored = chain.from_iterable(map(segments.entries, groups(path))) if path.exists() else iter(())
+            for entry in islice(stored, done, None):
+                if entry.time > until:
                     return
-                self._positions[name] = 0, (count := count + 1)
+                self._positions[name] = 0, (done := done + 1)
                 yield entry
             self._finished.add(name)
-
-    def _compacted(self, name: str) -> Iterator[Entry]:
-        import pyarrow.parquet as pq
-
-        path = self._folder / f"{name}.parquet"
-        if path.exists():
-            for batch in pq.ParquetFile(path).iter_batches(4096):
-                yield from batch.to_pylist()
-
-
-def _start(name: str) -> float:
-    return int(name.partition("-")[0]) / 1e9
-
-
-def start_of_last(folder: Path, segments: int) -> float:
-    """A time to read from, for those who want recent experience and not all of it."""
-    starts = sorted({_start(path.name) for path in folder.glob("[0-9]*-*.v*.*")})
-    return starts[-segments] if len(starts) > segments else 0.0

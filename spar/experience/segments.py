@@ -1,60 +1,97 @@
 """The files of the experience log.
 
-A server appends JSON lines to a segment, `<start in ns>-<process>.v1.jsonl`, and holds a lock on it.
-A segment that nobody holds is rewritten as Parquet with the same records in the same order.
+A server appends frames to a segment, `_<start in ns>-<process>.v1.log`, and holds a lock on it. A frame is some
+records as columns: two little-endian 32-bit lengths, a JSON object, and the bytes of the arrays that the object
+describes. A segment that nobody holds is rewritten as Parquet, with the same records in the same order. The
+underscore makes pandas pass over the others.
 """
 
-import fcntl
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import struct
+from collections.abc import Iterator
+from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
+import numpy as np
 import orjson
 
-from spar.files import write_durably
+from spar.arrays import Array
 
 FORMAT = "v1"
 SEGMENT_SECONDS = 300
 """No record is later than this after its segment's start."""
-SEGMENT_BYTES = 16 * 2**20
+SEGMENT_BYTES = 64 * 2**20
+_LENGTHS = struct.Struct("<II")
 
-Entry = dict[str, Any]
-
-
-def parse(lines: Iterable[bytes]) -> Iterator[Entry]:
-    """A line that a crash tore was never acknowledged, and is skipped."""
-    for line in lines:
-        if line.endswith(b"\n"):
-            with suppress(orjson.JSONDecodeError):
-                yield orjson.loads(line)
+Columns = dict[str, Any]
+"""By the names of `Entry`: a list, an array with a row for each record, or one value for them all."""
 
 
-def compact(folder: Path) -> None:
-    for path in sorted(folder.glob(f"*.{FORMAT}.jsonl")):
-        with suppress(BlockingIOError, FileNotFoundError), path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if entries := list(parse(file)):
-                write_durably(path.with_suffix(".parquet"), _as_parquet(entries))
-            path.unlink()
+class Entry(NamedTuple):
+    """A step, the end of an episode, or a late reward."""
+
+    time: float
+    episode_id: str | None = None
+    step: int = 0
+    version: int | None = None
+    observation: Array | None = None
+    action: Array | None = None
+    action_mask: Array | None = None
+    log_prob: float | None = None
+    previous_reward: float | None = None
+    context: str | None = None
+    anonymous: bool | None = None
+    """The client gave no episode id, so this step may be all that there is."""
+    end: str | None = None
+    late_reward: float | None = None
+    event_id: str | None = None
 
 
-def _as_parquet(entries: list[Entry]) -> bytes:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+def frame(columns: Columns) -> bytes:
+    head: Columns = {"arrays": (described := {})}
+    arrays = []
+    for name, column in columns.items():
+        if isinstance(column, np.ndarray):
+            described[name] = column.dtype.str, column.nbytes
+            arrays.append(column.tobytes())
+        elif column is not None:
+            head[name] = column
+    text = orjson.dumps(head)
+    return b"".join((_LENGTHS.pack(len(text), sum(map(len, arrays))), text, *arrays))
 
-    columns = {
-        "time": pa.float64(),
-        "episode_id": pa.string(),
-        "step": pa.int64(),
-        "version": pa.int64(),
-        "observation": pa.list_(pa.float64()),
-        "action": pa.list_(pa.float64()),
-        "log_prob": pa.float64(),
-        "previous_reward": pa.float64(),
-        "context": pa.string(),
-        "end": pa.string(),
-    }
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(entries, pa.schema(columns)), sink, compression="zstd")
-    return bytes(sink.getvalue())
+
+def frames(file: IO[bytes]) -> Iterator[Columns]:
+    """Up to the first that is not whole. A frame that a crash tore is the last in its segment."""
+    while len(lengths := file.read(_LENGTHS.size)) == _LENGTHS.size:
+        text, rest = _LENGTHS.unpack(lengths)
+        content = memoryview(file.read(text + rest))
+        if len(content) < text + rest:
+            return
+        try:
+            columns: Columns = orjson.loads(content[:text])
+        except orjson.JSONDecodeError:
+            return
+        for name, (dtype, size) in columns.pop("arrays").items():
+            array = np.frombuffer(content[text : (text := text + size)], dtype)
+            columns[name] = array.reshape(len(columns["episode_id"]), -1)
+        yield columns
+
+
+def entries(columns: Columns) -> Iterator[Entry]:
+    cells = map(columns.get, Entry._fields)
+    return map(Entry._make, zip(*(c if isinstance(c, list | np.ndarray) else repeat(c) for c in cells), strict=False))
+
+
+def names(folder: Path) -> set[str]:
+    """Of the segments, whether open or compacted."""
+    return {path.stem.removeprefix("_") for path in folder.glob("[_0-9]*-*.v*.*")}
+
+
+def start_of(name: str) -> float:
+    return int(name.partition("-")[0]) / 1e9
+
+
+def start_of_last(folder: Path, segments: int) -> float:
+    """A time to read from, for those who want recent experience and not all of it."""
+    starts = sorted(map(start_of, names(folder)))
+    return starts[-segments] if len(starts) > segments else 0.0

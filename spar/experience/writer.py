@@ -3,69 +3,93 @@
 import fcntl
 import logging
 import os
+import subprocess
+import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
-import orjson
-
-from spar.experience.segments import FORMAT, SEGMENT_BYTES, SEGMENT_SECONDS, Entry, compact
+from spar.experience.segments import FORMAT, SEGMENT_BYTES, SEGMENT_SECONDS, frame
 
 log = logging.getLogger(__name__)
+_CLOSING_SECONDS = 10
 
 
 class ExperienceWriter:
     def __init__(self, folder: Path) -> None:
-        self.lost = 0
-        """Records that could not be written. Their episodes have a gap, and count as the worst."""
+        self.problem: str | None = None
+        """Why the last records could not be written."""
         self._folder = folder
         self._file: FileIO | None = None
-        self._closes_at = self._room = 0.0
-        self._failing = False
-        self._compactor = ThreadPoolExecutor(1)
+        self._path = folder
+        self._closes_at, self._size = 0.0, 0
+        self._lock = threading.Lock()
+        self._compactor: subprocess.Popen[bytes] | None = None
 
-    def append(self, entry: Entry) -> None:
-        """Hand a record to the operating system, where it outlives this process. A failure stops no action."""
-        entry["time"] = now = time.time()
-        line = orjson.dumps(entry, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
-        try:
-            if self._file is None or now >= self._closes_at or self._room <= 0:
-                self._file = self._next_segment(now)
-            self._room -= len(line)
-            # After a failed write the file may end in half a line, which must not swallow this one.
-            line = b"\n" + line if self._failing else line
-            if self._file.write(line) != len(line):
-                raise OSError("the disk is full")
-            self._failing = False
-        except OSError as error:
-            self.lost += 1
-            if not self._failing:
-                log.error("Steps are not being logged: %s", error)
-            self._failing = True
+    def append(self, **columns: Any) -> bool:
+        """Hand records to the operating system, where they outlive this process. Returns whether it took them."""
+        with self._lock:
+            columns["time"] = now = time.time()
+            content = frame(columns)
+            try:
+                if self._file is None or now >= self._closes_at or self._size >= SEGMENT_BYTES:
+                    self._file = self._next_segment(now)
+                if self._file.write(content) != len(content):
+                    raise OSError("the disk is full")
+            except OSError as error:
+                if not self.problem:
+                    log.error("Steps are not being logged: %s", error)
+                self.problem = str(error)
+                self._abandon()
+                return False
+            self._size += len(content)
+            self.problem = None
+            return True
 
     def close(self) -> None:
-        self._seal()
-        self._compactor.shutdown()
+        """What is not Parquet after a few seconds is left for the next server."""
+        if self._file is not None:
+            self._file.close()
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        with suppress(subprocess.TimeoutExpired):
+            if self._compactor:
+                self._compactor.wait(_CLOSING_SECONDS)
+            self._compact()
+            if self._compactor:
+                self._compactor.wait(deadline - time.monotonic())
+        if self._compactor:
+            self._compactor.kill()
+            self._compactor.wait()
 
     def _next_segment(self, now: float) -> FileIO:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+        if not self.problem:
+            self._compact()
         self._folder.mkdir(parents=True, exist_ok=True)
         # Locked before it has its name, so that no compaction takes it for an orphan.
         draft = self._folder / f".{os.getpid()}.draft"
         file = FileIO(draft, "w")
         fcntl.flock(file, fcntl.LOCK_EX)
-        draft.replace(self._folder / f"{int(now * 1e9)}-{os.getpid()}.{FORMAT}.jsonl")
-        self._seal()
-        self._closes_at, self._room = now + SEGMENT_SECONDS, SEGMENT_BYTES
+        self._path = draft.replace(self._folder / f"_{int(now * 1e9)}-{os.getpid()}.{FORMAT}.log")
+        self._closes_at, self._size = now + SEGMENT_SECONDS, 0
         return file
 
-    def _seal(self) -> None:
+    def _abandon(self) -> None:
+        """Nothing may follow half a frame."""
         if self._file is not None:
-            self._file.close()
-        self._compactor.submit(self._compact)
+            with suppress(OSError), self._file:
+                if not self._size:
+                    self._path.unlink()
+            self._file = None
 
     def _compact(self) -> None:
-        try:
-            compact(self._folder)
-        except OSError as error:
-            log.warning("Experience stays as JSON lines for now: %s", error)
+        idle = self._compactor is None or self._compactor.poll() is not None
+        if idle and any(self._folder.glob("_*.log")):
+            with suppress(OSError):
+                command = [sys.executable, "-P", "-m", "spar.experience.parquet", str(self._folder)]
+                self._compactor = subprocess.Popen(command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})

@@ -36,7 +36,13 @@ def play(policy, count, horizon=3, shift=0.0, seed=0):
     taken = np.cumsum(ends, axis=1) - ends == 0
     steps = (column[taken.ravel()] for column in (x, actions, rewards + shift, distribution.log_prob(actions)))
     return Log(
-        *steps, taken.sum(axis=1), np.ones(count, bool), ends.any(axis=1), np.full(count, -1), np.zeros(count, int)
+        *steps,
+        np.ones((taken.sum(), 0), bool),
+        taken.sum(axis=1),
+        np.ones(count, bool),
+        ends.any(axis=1),
+        np.full(count, -1),
+        np.zeros(count, int),
     )
 
 

@@ -1,12 +1,15 @@
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import httpx
 import pandas as pd
 
 from controller import acts
 from spar import Client
-from spar.experience import ExperienceReader
-from tests import rig, tasks
+from tests import graphs, rig, tasks
 
 
 def test_switches_under_load_fail_no_request(workspace):
@@ -45,7 +48,7 @@ def test_a_killed_server_loses_no_answered_step_and_a_stopped_one_leaves_parquet
     with rig.serving(workspace.folder) as (process, url), Client(url) as client:
         client.end(client.start([1.0]), [0.0], 5, terminated=True)
     assert process.returncode == 0
-    episodes = ExperienceReader(workspace.experience, 600, in_start_order=True).poll()
+    episodes = rig.logged(workspace)
     assert [episode.rewards.tolist() for episode in episodes] == [[4], [5]]
     assert len(pd.read_parquet(workspace.experience)) == 4
 
@@ -57,11 +60,77 @@ def test_an_episode_is_joined_whichever_worker_took_its_steps(workspace):
             with Client(url) as one, Client(url) as other:
                 reply = other.step(one.start([1.0]), [1.0], 1)
                 other.end(one.step(reply, [1.0], 2), [1.0], 3, terminated=True)
-            return len(list(workspace.experience.glob("*.jsonl"))) == 2
+            return len(list(workspace.experience.glob("*.log"))) == 2
 
         rig.eventually(play)
         for _ in range(20):
             play()
-    episodes = list(ExperienceReader(workspace.experience, 600, in_start_order=True).poll())
+    episodes = rig.logged(workspace)
     assert len(episodes) > 20
     assert {(episode.whole, *episode.rewards) for episode in episodes} == {(True, 1, 2, 3)}
+
+
+def test_workers_share_steps_pins_retries_and_counts(tmp_path):
+    workspace = rig.make_workspace(tmp_path, policy={"exploration": "gaussian"})
+    with (
+        rig.serving(tmp_path, "serve", "--workers", 2) as (_, url),
+        httpx.Client(base_url=url, trust_env=False) as http,
+    ):
+        http.headers["connection"], replies = "close", []
+
+        def step():
+            body = {"observation": [1], "episode_id": "a", "reward": 1}
+            replies.append(reply := http.post("/v1/act", json=body).json())
+            assert http.post("/v1/act", json=body | {"step": reply["step"]}).json() == reply
+            return len(list(workspace.experience.glob("*.log"))) == 2 and len(replies) > 30
+
+        rig.eventually(step, pause=0.01)
+        assert [reply["step"] for reply in replies] == list(range(len(replies)))
+        assert f"spar_actions_total {2.0 * len(replies)}" in http.get("/metrics").text
+
+
+def test_an_episode_moves_between_two_servers_and_a_rollback_reaches_both(workspace):
+    number = rig.offer(workspace, tasks.linear(0.9))
+    rig.settle(workspace)
+    with rig.serving(workspace.folder) as (_, url), rig.serving(workspace.folder) as (_, other_url):
+        one, other = Client(url), Client(other_url)
+        reply = one.start([1.0], episode_id="moving")
+        acts.approve(workspace, number, None, "", "test")
+        rig.eventually(lambda: one.decide([1.0]).version == other.decide([1.0]).version == 2)
+        reply = other.step(reply, [1.0], 1)
+        one.end(reply, [1.0], 2, terminated=True)
+        acts.rollback(workspace, None, "", "test")
+        rig.eventually(lambda: one.decide([1.0]).version == other.decide([1.0]).version == 1)
+    episode = rig.logged(workspace)[0]
+    assert (reply.version, episode.whole, episode.rewards.tolist()) == (1, True, [1, 2])
+
+
+def test_sigterm_turns_readiness_off_and_goes_on_answering_for_a_while(tmp_path):
+    workspace = rig.make_workspace(tmp_path, server={"drain_seconds": 3})
+    with rig.serving(tmp_path) as (process, url), Client(url, retries=0) as client:
+        reply = client.start([1.0])
+        process.terminate()
+        rig.eventually(lambda: httpx.get(f"{url}/readyz", trust_env=False).status_code == 503)
+        client.end(reply, [1.0], 1, terminated=True)
+        assert process.wait(60) == 0
+    assert len(pd.read_parquet(workspace.experience)) == 2
+
+
+def test_probes_are_answered_while_a_slow_policy_works(tmp_path):
+    rig.make_workspace(tmp_path, graphs.slow(), {})
+    with rig.serving(tmp_path) as (_, url), Client(url, timeout=120) as client, ThreadPoolExecutor(1) as pool:
+        client.decide([1.0])
+        batch, probes = pool.submit(client.step_many, [None] * 20, [[1.0]] * 20), 0
+        with httpx.Client(trust_env=False) as http:
+            while not batch.done():
+                probes += http.get(f"{url}/healthz").is_success
+    assert len(batch.result()) == 20
+    assert probes > 50
+
+
+def test_schemathesis_finds_no_server_error(workspace):
+    with rig.serving(workspace.folder) as (_, url):
+        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", "--seed", "0"]
+        command += ["--checks", "not_a_server_error,response_schema_conformance", "--max-examples", "25"]
+        done = subprocess.run(command, cwd=workspace.folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout

@@ -122,3 +122,24 @@ def test_discrete_actions_come_with_their_exact_probabilities(kind, scale, chanc
     assert np.exp(distribution.log_prob(np.arange(3))) == pytest.approx(chances)
     actions, _ = act(policy, np.zeros((20_000, 1)))
     assert np.bincount(actions) / len(actions) == pytest.approx(chances, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scale", "chances"),
+    [("epsilon_greedy", 0.3, [0.15, 0.85, 0]), ("softmax", 0.5, [0.2, 0.8, 0]), ("none", 1, [0, 1, 0])],
+)
+def test_a_mask_gives_the_forbidden_action_s_probability_to_the_others(kind, scale, chances):
+    model = tasks.linear([[0, 0, 0]], np.log([1, 2, 3]), output="logits")
+    runner, count = Runner(policy_of(model, exploration=kind, exploration_scale=scale)), 20_000
+    distribution, _ = runner.distribution(np.zeros((count, 1)), np.tile([True, True, False], (count, 1)))
+    assert np.exp(distribution.log_prob(np.arange(count) % 3))[:3] == pytest.approx(chances)
+    shares = np.bincount(distribution.sample(np.random.default_rng(0)), minlength=3) / count
+    assert (shares[2], shares) == (0, pytest.approx(chances, abs=0.01))
+
+
+def test_declared_limits_narrow_the_simulator_s():
+    policy = policy_of(tasks.linear(1), LIMITED, action_low=-2, action_high=[0.5])
+    assert act(policy, [[-9], [9]])[0].ravel().tolist() == [-0.5, 0.5]
+    assert act(policy_of(tasks.linear(1), action_low=0), [[-9], [9]])[0].ravel().tolist() == [0, 9]
+    with pytest.raises(BadInput, match="no room"):
+        policy_of(tasks.linear(1), LIMITED, action_low=3)

@@ -84,8 +84,11 @@ class _Sampler:
         self._objective, self._actor = objective, actor
 
     @torch.no_grad()
-    def distribution(self, observations: Array) -> tuple[Distribution, Array]:
+    def advance(
+        self, observations: Array, masks: Array | None, states: Array | None
+    ) -> tuple[Distribution, Array, Array]:
         rows = torch.tensor(observations.reshape(len(observations), -1), device=self._actor.device)
         actions = self._objective.sample(self._actor, rows)[0].numpy(force=True)
         shaped = actions.reshape(-1, *self._actor.policy.spec.spaces.action_shape)
-        return Gaussian(shaped, 0, np.array(-np.inf), np.array(np.inf)), np.asarray(~np.isfinite(actions).all(axis=1))
+        faults = np.asarray(~np.isfinite(actions).all(axis=1))
+        return Gaussian(shaped, 0, np.array(-np.inf), np.array(np.inf)), faults, np.zeros((len(actions), 0))

@@ -1,0 +1,1 @@
+"""The policy server beside other Python model servers. `python -m benchmarks.serving` runs it."""

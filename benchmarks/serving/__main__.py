@@ -1,0 +1,163 @@
+"""Requests a second and latency beside the peers, other policies, switches under load, and start-up."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.demo import resident_bytes
+from benchmarks.serving import contestants as who
+from benchmarks.serving.contestants import BATCH, OBSERVATION, act, as_json, perceptron, workspace_of
+from benchmarks.serving.load import LOAD_CORE, Post, load, status_of, until_idle
+from benchmarks.ungated import deploy_unexamined
+from controller import acts
+from controller.rules import events
+from controller.terminal import say, table
+from spar import Client
+from spar.graphs import make_policy
+from spar.settings import PolicySettings
+from spar.workspace import Workspace
+
+SWITCHES = 200
+
+
+def race(entrants: dict[str, tuple[int, Post]], seconds: int, rounds: int) -> None:
+    """They take turns, and each one's median counts."""
+
+    def turn(port: int, post: Post) -> tuple[float, ...]:
+        alone, loaded = load(port, post, 1, connections=1), load(port, post, seconds)
+        until_idle()
+        return loaded.per_second, loaded.p99_ms, alone.median_ms, loaded.failed + alone.failed
+
+    turns = [{name: turn(*entrant) for name, entrant in entrants.items()} for _ in range(rounds)]
+    rows = []
+    for name in entrants:
+        *figures, failed = zip(*(results[name] for results in turns), strict=True)
+        rate, p99, median = map(statistics.median, figures)
+        rows.append((name, f"{rate:,.0f}", f"{p99:.1f}", f"{median:.3f}", sum(failed)))
+    table(["Server", "Requests/s", "p99, ms", "Median on one connection, ms", "Failed"], rows)
+
+
+def beside_peers(folder: Path, arguments: argparse.Namespace) -> None:
+    workspace = workspace_of(folder / "ours", perceptron())
+    policy, plain = workspace.folder / "first.onnx", as_json("/act", observation=OBSERVATION)
+    peers = {
+        "plain FastAPI": (who.fastapi(policy), plain),
+        "mlflow models serve": (who.mlflow(policy), as_json("/invocations", inputs={"observation": [OBSERVATION]})),
+    }
+    if arguments.mlserver:
+        peers["MLServer"] = who.mlserver(arguments.mlserver, policy, batching=False), who.infer()
+        peers["MLServer, adaptive batching"] = who.mlserver(arguments.mlserver, policy, batching=True), who.infer()
+    if arguments.bentoml:
+        peers["BentoML"] = who.bentoml(arguments.bentoml, policy), plain
+    with ExitStack() as stack:
+        port = stack.enter_context(who.spar(workspace)).port
+        entrants = {"spar /v1/act": (port, act()), "spar v2": (port, who.infer())}
+        entrants |= {name: (stack.enter_context(server).port, post) for name, (server, post) in peers.items()}
+        race(entrants | {f"spar, batches of {BATCH}": (port, who.act_batch())}, arguments.seconds, arguments.rounds)
+
+
+def other_policies(folder: Path, arguments: argparse.Namespace) -> None:
+    cases = {
+        "17-256-256-6, 10,000 open episodes": (perceptron(), "none", act(episodes=10_000)),
+        "17-256-256-6, Gaussian exploration": (perceptron(), "gaussian", act()),
+        "4-8-8-6": (perceptron(4, 8), "none", act(OBSERVATION[:4])),
+        "convolutional, binary v2": (who.convolutional(), "none", who.infer_image()),
+    }
+    with ExitStack() as stack:
+        entrants = {
+            name: (stack.enter_context(who.spar(workspace_of(folder / str(at), graph, exploration))).port, post)
+            for at, (name, (graph, exploration, post)) in enumerate(cases.items())
+        }
+        race(entrants, arguments.seconds, arguments.rounds)
+        port, post = entrants["convolutional, binary v2"]
+        with ThreadPoolExecutor(1) as pool:
+            loading, waits = pool.submit(load, port, post, arguments.seconds), []
+            while not loading.done():
+                began = time.perf_counter()
+                assert status_of(port, "/healthz") == 200
+                waits.append(time.perf_counter() - began)
+                time.sleep(0.05)
+    say(f"Under the convolutional load, the slowest of {len(waits)} probes took {1000 * max(waits):.0f} ms.")
+
+
+def promote(workspace: Workspace, digest: str) -> None:
+    acts.commit(workspace, events.Submit(digest, "benchmark"))
+    workspace.ledger.apply(deploy_unexamined, "benchmark")
+
+
+def switches(folder: Path, _: argparse.Namespace) -> None:
+    workspace, seconds = workspace_of(folder / "switching", perceptron()), 30
+    policies = (make_policy(perceptron(seed=seed), PolicySettings()) for seed in range(1, SWITCHES + 11))
+    digests = list(map(workspace.policies.put, policies))
+
+    def switch(pid: int) -> list[int]:
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)  # it shares the core with wrk
+        began, memory = time.monotonic(), []
+        for done, digest in enumerate(digests[:SWITCHES], 1):
+            promote(workspace, digest)
+            time.sleep(max(0, began + done * (seconds - 1) / SWITCHES - time.monotonic()))
+            memory.append(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096)
+        return memory
+
+    with who.spar(workspace) as server, ThreadPoolExecutor(1) as pool:
+        say(f"Ready in {server.seconds_to_ready:.2f} s, with {resident_bytes(server.pid) / 1e6:.0f} MB.")
+        quiet = load(server.port, act(), seconds)
+        switching = pool.submit(switch, server.pid)
+        busy = load(server.port, act(), seconds)
+        in_time, memory = switching.done(), switching.result()
+        table(
+            ["Load", "Requests/s", "p99, ms", "Failed"],
+            [
+                (name, f"{m.per_second:,.0f}", f"{m.p99_ms:.1f}", m.failed)
+                for name, m in (("quiet", quiet), ("switching", busy))
+            ],
+        )
+        say(f"All switches under load: {in_time}. MB after each 50: {[round(size / 1e6) for size in memory[49::50]]}.")
+        with who.spar(workspace) as other:
+            clients = [Client(f"http://127.0.0.1:{port}") for port in (server.port, other.port)]
+            slowest = max(rollback_seconds(workspace, digest, clients) for digest in digests[SWITCHES:])
+            say(f"The slowest of 10 rollbacks reached both servers in {slowest:.3f} s.")
+            reply, began = clients[0].start(OBSERVATION), time.perf_counter()
+            for _step in range(5000):
+                reply = clients[0].step(reply, OBSERVATION, 1)
+            say(f"A step through spar.Client takes {(time.perf_counter() - began) / 5:.3f} ms.")
+
+
+def rollback_seconds(workspace: Workspace, digest: str, clients: list[Client]) -> float:
+    def until_served() -> None:
+        incumbent = workspace.ledger.state().head.incumbent
+        for client in clients:
+            while client.decide(OBSERVATION).version != incumbent:
+                time.sleep(0.002)
+
+    promote(workspace, digest)
+    until_served()
+    began = time.monotonic()
+    acts.rollback(workspace, 1, "", "benchmark")
+    until_served()
+    return time.monotonic() - began
+
+
+def main() -> None:
+    parts = {"peers": beside_peers, "policies": other_policies, "switches": switches}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--mlserver", type=Path, help="the program, in an environment that has onnxruntime too")
+    parser.add_argument("--bentoml", type=Path, help="likewise")
+    parser.add_argument("--seconds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    os.sched_setaffinity(0, {LOAD_CORE})
+    for name in [arguments.only] if arguments.only else parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder), arguments)
+
+
+if __name__ == "__main__":
+    main()

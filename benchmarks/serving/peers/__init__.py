@@ -1,0 +1,1 @@
+"""What each peer runs, in its own environment: the same ONNX graph on one thread."""

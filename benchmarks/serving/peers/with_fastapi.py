@@ -1,0 +1,19 @@
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from benchmarks.serving.peers.session import actions
+
+app = FastAPI()
+
+
+class Act(BaseModel):
+    observation: list[float]
+
+
+class Action(BaseModel):
+    action: list[float]
+
+
+@app.post("/act")
+async def act(request: Act) -> Action:
+    return Action(action=actions([request.observation])[0].tolist())

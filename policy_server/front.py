@@ -1,0 +1,130 @@
+"""A thin ASGI layer that guards every request, and answers the POSTs itself.
+
+FastAPI takes several times as long over a request as the rest of the server does. So it describes these endpoints
+and serves the others, and this calls the same functions with bodies validated by the same models.
+"""
+
+import re
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar, get_type_hints
+
+import orjson
+from fastapi import FastAPI, Response
+from pydantic import BaseModel, ValidationError
+from starlette.types import Receive, Scope, Send
+
+from policy_server.messages import Problem, Rejection, Request
+from policy_server.metrics import Metrics
+from spar.record import explain
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_HELD_BYTES = 4 * MAX_BODY_BYTES
+_JSON = b"content-type", b"application/json"
+_TENSORS = ("observation", "observations", "data")
+
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+
+class _Post(NamedTuple):
+    model: type[Request]
+    handler: Callable[..., Awaitable[Any]]
+
+
+class Front:
+    def __init__(self, app: FastAPI, token: str | None, counted: Metrics) -> None:
+        self.app, self._counted = app, counted
+        self._authorization = token and f"Bearer {token}".encode()
+        self._exact: dict[str, _Post] = {}
+        self._patterns: dict[re.Pattern[str], _Post] = {}
+        self._held = 0
+
+    def post(
+        self, path: str, reply: type[BaseModel], problem: type[BaseModel] = Problem
+    ) -> Callable[[Handler], Handler]:
+        """The handler takes the body as `request`, and returns what JSON can hold or a `Response`."""
+
+        def register(handler: Handler) -> Handler:
+            self.app.post(path, response_model=reply, responses={"4XX": {"model": problem}, 503: {"model": problem}})(
+                handler
+            )
+            post = _Post(get_type_hints(handler)["request"], handler)
+            pattern = re.sub(r"\{(\w+)(:path)?\}", lambda m: f"(?P<{m[1]}>{'.' if m[2] else '[^/]'}+)", path)
+            if pattern == path:
+                self._exact[path] = post
+            else:
+                self._patterns[re.compile(pattern, re.DOTALL)] = post
+            return handler
+
+        return register
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, post, arguments = scope.get("path", ""), None, {}
+        if scope.get("method") == "POST" and not (post := self._exact.get(path)):
+            for pattern, candidate in self._patterns.items():
+                if match := pattern.fullmatch(path):
+                    post, arguments = candidate, match.groupdict()
+        began, status, held = time.perf_counter(), 200, 0
+        try:
+            if post is None:
+                if path.startswith(("/v1", "/v2/models")) and not path.endswith("/ready"):
+                    self._admit(dict(scope["headers"]))
+                return await self.app(scope, receive, send)
+            self._admit(headers := dict(scope["headers"]))
+            chunks, more = [], True
+            while more:
+                message = await receive()
+                chunks.append(chunk := message.get("body", b""))
+                more, held = message.get("more_body", False), held + len(chunk)
+                self._held += len(chunk)
+                if held > MAX_BODY_BYTES or (more and int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES):
+                    raise Rejection(413, "The body is over the limit of 16 MiB.")
+                if self._held > MAX_HELD_BYTES:
+                    raise Rejection(503, "The server is overloaded. Try again.")
+            reply = await post.handler(request=post.model.parse(b"".join(chunks), headers), **arguments)
+        except (Rejection, ValidationError) as error:
+            status, reply = _refusal(error, v2=path.startswith("/v2"))
+        finally:
+            self._held -= held
+        self._counted.answered(status, time.perf_counter() - began)
+        if type(reply) is not dict:
+            return await reply(scope, receive, send)  # type: ignore[no-any-return]
+        body = orjson.dumps(reply)
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": (_JSON, (b"content-length", b"%d" % len(body)))}
+        )
+        return await send({"type": "http.response.body", "body": body})
+
+    def _admit(self, headers: dict[bytes, bytes]) -> None:
+        if self._authorization:
+            if not secrets.compare_digest(headers.get(b"authorization", b""), self._authorization):
+                raise Rejection(401, "Send the server's token.")
+        elif b"origin" in headers and not _is_own_page(headers):
+            raise Rejection(403, "A web page from elsewhere may not call this server.")
+
+
+def _is_own_page(headers: dict[bytes, bytes]) -> bool:
+    """With no token, any page in a browser on this machine could otherwise post rewards."""
+    host = headers.get(b"host", b"")
+    local = re.fullmatch(rb"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", host)
+    return bool(local) and headers[b"origin"] == b"http://" + host
+
+
+def _refusal(error: Rejection | ValidationError, v2: bool) -> tuple[int, Response]:
+    status, detail = (error.status, error.detail) if isinstance(error, Rejection) else (422, _explained(error))
+    status = 400 if v2 and status == 422 else status
+    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}.get(status)
+    return status, Response(orjson.dumps({"error" if v2 else "detail": detail}), status, headers, "application/json")
+
+
+def _explained(error: ValidationError) -> str:
+    problems = error.errors(include_url=False, include_input=False)
+    kind, place = problems[0]["type"], problems[0]["loc"]
+    if kind in ("json_invalid", "model_type"):
+        return f"The body must be a JSON object. {problems[0]['msg']}."
+    for depth, name in enumerate(place[:-1]):
+        if name in _TENSORS:
+            where = ".".join(map(str, place[: depth + 1 + (name == "observations")]))
+            return f"{where}: must hold only finite numbers"
+    return explain(problems)

@@ -1,0 +1,82 @@
+"""What clients send, as arrays that fit the policy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from policy_server.messages import Rejection
+from spar.arrays import Array
+from spar.inference import split
+from spar.runner import Runner
+
+_EXACT_INTEGERS = 2**53
+
+
+def observations_for(runner: Runner, given: Sequence[Any]) -> Array:
+    try:
+        return _observations(runner, given)
+    except Rejection as rejection:
+        if len(given) == 1:
+            rejection.row = 0
+            raise
+    # Find the row at fault. There may be none, if some are named parts and some are vectors.
+    rows: list[Array] = []
+    try:
+        for observation in given:
+            rows.append(_observations(runner, [observation]))
+    except Rejection as rejection:
+        rejection.row = len(rows)
+        raise
+    return np.concatenate(rows)
+
+
+def masks_for(runner: Runner, given: Sequence[Any]) -> Array | None:
+    if all(mask is None for mask in given):
+        return None
+    choices = runner.spec.spaces.choices
+    for row, mask in enumerate(given):
+        if mask is not None and not choices:
+            raise Rejection(422, "action_mask: needs a policy with a known number of discrete actions", row)
+        if mask is not None and (len(mask) != choices or not any(mask)):
+            raise Rejection(422, f"action_mask: must have {choices} entries, and allow at least one", row)
+    return np.array([[True] * (choices or 0) if mask is None else mask for mask in given], bool)
+
+
+def _observations(runner: Runner, given: Sequence[Any]) -> Array:
+    spec, parts = runner.spec, runner.spec.spaces.parts
+    if parts and isinstance(given[0], dict):
+        if not all(isinstance(row, dict) and row.keys() == dict(parts).keys() for row in given):
+            raise Rejection(422, f"observation: must have the parts {', '.join(dict(parts))}")
+        pieces = [_shaped([row[name] for row in given], shape, f"observation.{name}") for name, shape in parts]
+        observations = np.concatenate([piece.reshape(len(given), -1) for piece in pieces], axis=1)
+    else:
+        observations = _shaped(given, spec.spaces.observation_shape, "observation")
+    if len(spec.inputs) == len(parts):
+        for name, piece in zip(spec.inputs, split(observations, parts), strict=True):
+            _cast(piece, runner.graph.session.inputs[name].dtype)
+    return _cast(observations, runner.dtype)
+
+
+def _shaped(given: Sequence[Any], shape: tuple[int, ...], name: str) -> Array:
+    try:
+        array = np.array(given, None if isinstance(given[0], np.ndarray) else np.float64)
+    except (ValueError, TypeError):
+        raise Rejection(422, f"{name}: must be numbers of shape {list(shape)}") from None
+    if array.shape[1:] != shape:
+        raise Rejection(422, f"{name}: has shape {list(array.shape[1:])}, and the policy takes {list(shape)}")
+    return array
+
+
+def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
+    if array.dtype == dtype and dtype.itemsize < 8 and dtype.kind != "f":
+        return array
+    # Integers pass through float64 on their way here and into the log. A comparison with NaN is false.
+    limit = np.finfo(dtype).max if dtype.kind == "f" else _EXACT_INTEGERS - 1
+    if float(np.abs(array).max()) <= float(limit):
+        if dtype.kind == "f":
+            return array.astype(dtype, copy=False)
+        with np.errstate(invalid="ignore"):
+            if ((cast := array.astype(dtype)) == array).all():
+                return cast
+    raise Rejection(422, f"observation: must hold only finite numbers that fit {dtype}")

@@ -1,0 +1,69 @@
+"""What a process keeps of episodes whose policy is recurrent or samples inside its graph."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from policy_server.messages import Rejection
+from spar.arrays import Array
+
+MAX_BYTES = 128 * 2**20
+_OVERHEAD_BYTES = 1024
+
+
+class Kept(NamedTuple):
+    step: int
+    version: int
+    action: Array
+    state: Array
+    """After that step."""
+    log_prob: float | None
+
+    @property
+    def size(self) -> int:
+        return _OVERHEAD_BYTES + self.action.nbytes + self.state.nbytes
+
+
+class Memory:
+    """By the episode's seed, which a reused id does not share. When it is full, the longest silent is forgotten."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[int, Kept] = OrderedDict()
+        self._bytes = 0
+
+    def answer(self, seed: int, step: int, version: int) -> Kept | None:
+        """What was answered to this very step."""
+        kept = self._kept.get(seed)
+        return kept if kept and (kept.step, kept.version) == (step, version) else None
+
+    def state(
+        self, seed: int, step: int, version: int, size: int, sent: Sequence[Any] | None, echo: int | None
+    ) -> Array:
+        """A version that takes over in mid-episode starts from zeros. Any other loss of state is an error."""
+        kept = self._kept.get(seed)
+        before = echo if sent is not None and echo is not None else kept.version if kept else echo
+        if not size or before not in (None, version) or self.answer(seed, step, version):
+            return np.zeros(size, np.float32)
+        if sent is not None:
+            state = np.array(sent, np.float64)
+            if state.shape != (size,) or not np.abs(state).max() <= np.finfo(np.float32).max:
+                raise Rejection(422, f"state: must be the {size} numbers of the last reply")
+            return state.astype(np.float32)
+        if step == 0:
+            return np.zeros(size, np.float32)
+        if kept is None or kept.step != step - 1:
+            raise Rejection(409, "This process lacks the episode's recurrent state. Send the last reply's `state`.")
+        return kept.state
+
+    def keep(self, seed: int, kept: Kept) -> None:
+        self.forget(seed)
+        self._kept[seed] = kept
+        self._bytes += kept.size
+        while self._bytes > MAX_BYTES:
+            self.forget(next(iter(self._kept)))
+
+    def forget(self, seed: int) -> None:
+        if kept := self._kept.pop(seed, None):
+            self._bytes -= kept.size

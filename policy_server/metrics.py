@@ -1,0 +1,57 @@
+"""What the server counts, and its form for Prometheus. Each worker adds to its own row of shared memory."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+_COUNTERS = {
+    "spar_actions": "Actions served.",
+    "spar_inferences": "Batches that were run through a policy.",
+    "spar_episodes_ended": "Episodes that a client ended.",
+    "spar_late_rewards": "Rewards that came through /v1/rewards.",
+    "spar_rewards_too_late": "Those that are known to have come after the reward window.",
+    "spar_policy_faults": "Observations for which the policy gave no usable action.",
+    "spar_records_lost": "Records that could not be written to the experience log.",
+}
+ACTIONS, INFERENCES, ENDED, LATE_REWARDS, TOO_LATE, FAULTS, LOST, _SECONDS, _FIRST_STATUS = range(len(_COUNTERS) + 2)
+_STATUSES = (200, 400, 401, 403, 404, 409, 413, 415, 422, 429, 503)
+_AT_STATUS = {status: at for at, status in enumerate(_STATUSES, _FIRST_STATUS)}
+_BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, float("inf"))
+_FIRST_BOUND = _FIRST_STATUS + len(_STATUSES)
+COUNTS = _FIRST_BOUND + len(_BOUNDS)
+
+
+class Metrics:
+    def __init__(self, own: "memoryview[float]", everyone: "memoryview[float]") -> None:
+        self.counts, self._everyone = own, everyone
+
+    def answered(self, status: int, seconds: float) -> None:
+        counts = self.counts
+        counts[_AT_STATUS[status]] += 1
+        counts[_FIRST_BOUND + bisect_left(_BOUNDS, seconds)] += 1
+        counts[_SECONDS] += seconds
+
+    def total(self, which: int) -> float:
+        return sum(self._everyone[which::COUNTS])
+
+    def text(self, version: int) -> bytes:
+        from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+        registry = CollectorRegistry()
+        registry.register(self)
+        Gauge("spar_deployed_version", "The version that new episodes get.", registry=registry).set(version)
+        return generate_latest(registry)
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+
+        for which, (name, meaning) in enumerate(_COUNTERS.items()):
+            yield CounterMetricFamily(name, meaning, self.total(which))
+        requests = CounterMetricFamily("spar_requests", "POST requests, by status.", labels=["status"])
+        for status, at in _AT_STATUS.items():
+            requests.add_metric([str(status)], self.total(at))
+        yield requests
+        labels = [*map(str, _BOUNDS[:-1]), "+Inf"]
+        buckets = list(zip(labels, accumulate(map(self.total, range(_FIRST_BOUND, COUNTS))), strict=True))
+        yield HistogramMetricFamily("spar_request_seconds", "Time to answer a POST.", buckets, self.total(_SECONDS))

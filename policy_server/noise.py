@@ -1,0 +1,27 @@
+"""Exploration that is a function of an episode's random seed and its step, so that a retry draws the same."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from spar.arrays import Array
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class KeyedNoise:
+    """SplitMix64, whose outputs can be computed in any order. Each step has 2³² of them."""
+
+    def __init__(self, seeds: Sequence[int], steps: Sequence[int]) -> None:
+        self._starts = np.array(seeds, np.uint64) + (np.array(steps, np.uint64) << 32) * _GOLDEN
+
+    def random(self, size: tuple[int, ...], /) -> Array:
+        x = self._starts[:, None] + np.arange(1, 1 + math.prod(size[1:]), dtype=np.uint64) * _GOLDEN
+        x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+        x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+        return np.reshape(((x ^ (x >> 31)) >> 11) * 2.0**-53, size)
+
+    def standard_normal(self, size: tuple[int, ...], /) -> Array:
+        pairs = self.random((*size, 2))
+        return np.asarray(np.sqrt(-2 * np.log1p(-pairs[..., 0])) * np.cos(2 * np.pi * pairs[..., 1]))

@@ -1,0 +1,42 @@
+"""Which version answers a step."""
+
+import random
+from typing import Self
+
+from policy_server.deployment import Canary, Deployment
+
+
+class Routing:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._canary_counts = (0, 0, 0)  # its version, new episodes since it began, and how many it got
+        self.refreshed()
+
+    def refreshed(self) -> Self:
+        """For one batch, all of which sees the same deployment."""
+        self.view = view = self._deployment.view
+        self.chosen = {view.incumbent.version: view.incumbent}
+        return self
+
+    def choose(self, pin: int | None, echo: int | None, step: int) -> int:
+        view, canary = self.view, self.view.canary
+        if canary and pin == canary.served.version:  # only the server's own pin reaches it: a client cannot ask
+            served = canary.served
+        elif (version := echo if pin is None else pin) is not None:
+            served = self._deployment.pinned(view, version)
+        elif canary and step == 0 and self._goes_to(canary):
+            served = canary.served
+        else:
+            return view.incumbent.version
+        self.chosen[served.version] = served
+        return served.version
+
+    def _goes_to(self, canary: Canary) -> bool:
+        """At random, so that the canary's episodes are a fair sample, and never beyond its share."""
+        version, seen, taken = self._canary_counts
+        if version != canary.served.version:
+            version, seen, taken = canary.served.version, 0, 0
+        seen += 1
+        goes = random.random() < canary.share and taken + 1 <= min(canary.share * seen, canary.max_episodes)
+        self._canary_counts = version, seen, taken + goes
+        return goes
