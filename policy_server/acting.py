@@ -54,7 +54,7 @@ class Acting:
         incumbent = routing.view.incumbent
         observations = observations_for(incumbent.runner, given)
         flat = observations.reshape(len(rows), -1)
-        fingerprints = map(hash, flat.view(f"V{flat[0].nbytes}").ravel().tolist())
+        fingerprints = map(hash, flat.view(f"V{flat.nbytes // len(rows)}").ravel().tolist())
         ids = [name or next(self._names) for name in sent_ids] if None in sent_ids else sent_ids
         try:
             asked = zip(ids, steps, rewards, echoes, fingerprints, strict=True)
@@ -96,7 +96,7 @@ class Acting:
         states = self._states(runner, rows, admitted) if runner.spec.states else None
         distribution, faults, states = runner.advance(observations, masks, states)
         self._counts[metrics.INFERENCES] += 1
-        if faults.any():
+        if np.count_nonzero(faults):
             row = int(faults.argmax())
             if alone:
                 self._counts[metrics.FAULTS] += 1

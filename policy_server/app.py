@@ -48,7 +48,7 @@ def create_app(workspace: Workspace, memory: int | None = None, draining: Callab
     @front.post("/v1/act", Action)
     async def act(request: Act) -> dict[str, Any]:
         """The action for an observation."""
-        ((action, version, name, step, log_prob, state),) = await batcher.submit([tuple(vars(request).values())])
+        ((action, version, name, step, log_prob, state),) = await batcher.answer([tuple(vars(request).values())])
         reply = {"action": action, "version": version, "episode_id": name, "step": step, "log_prob": log_prob}
         return reply if state is None else reply | {"state": state}
 
@@ -57,7 +57,7 @@ def create_app(workspace: Workspace, memory: int | None = None, draining: Callab
         """The actions for many observations."""
         rows = list(zip(*(column or repeat(None) for column in vars(request).values()), strict=False))
         try:
-            return dict(zip(_ACTIONS, zip(*await batcher.submit(rows), strict=True), strict=True))
+            return dict(zip(_ACTIONS, zip(*await batcher.answer(rows), strict=True), strict=True))
         except Rejection as rejection:
             if rejection.row is not None:
                 rejection.detail = f"Row {rejection.row}: {rejection.detail}"

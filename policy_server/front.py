@@ -15,13 +15,13 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
+from policy_server.connection import MARK
 from policy_server.messages import Problem, Rejection, Request
 from policy_server.metrics import Metrics
 from spar.record import explain
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_HELD_BYTES = 4 * MAX_BODY_BYTES
-_JSON = b"content-type", b"application/json"
 _TENSORS = ("observation", "observations", "data")
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
@@ -92,7 +92,7 @@ class Front:
             return await reply(scope, receive, send)  # type: ignore[no-any-return]
         body = orjson.dumps(reply)
         await send(
-            {"type": "http.response.start", "status": 200, "headers": (_JSON, (b"content-length", b"%d" % len(body)))}
+            {"type": "http.response.start", "status": 200, "headers": ((b"content-length", b"%d" % len(body)), MARK)}
         )
         return await send({"type": "http.response.body", "body": body})
 

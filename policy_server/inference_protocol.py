@@ -70,7 +70,7 @@ def add_endpoints(front: Front, deployment: Deployment, batcher: Batcher, draini
         for output in request.outputs or ():
             if output.name not in types:
                 raise Rejection(400, f"There is no output {output.name}. There are: {', '.join(types)}.")
-        answers = await batcher.submit(_rows(runner, request, echo))
+        answers = await batcher.answer(_rows(runner, request, echo))
         head = {"model_name": MODEL, "model_version": str(answers[0][1])}
         return tensors.reply(head, _outputs(runner, types, answers), request)
 

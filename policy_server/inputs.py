@@ -1,6 +1,7 @@
 """What clients send, as arrays that fit the policy."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,6 @@ from policy_server.messages import Rejection
 from spar.arrays import Array
 from spar.inference import split
 from spar.runner import Runner
-
-_EXACT_INTEGERS = 2**53
 
 
 def observations_for(runner: Runner, given: Sequence[Any]) -> Array:
@@ -32,7 +31,7 @@ def observations_for(runner: Runner, given: Sequence[Any]) -> Array:
 
 
 def masks_for(runner: Runner, given: Sequence[Any]) -> Array | None:
-    if all(mask is None for mask in given):
+    if given.count(None) == len(given):
         return None
     choices = runner.spec.spaces.choices
     for row, mask in enumerate(given):
@@ -71,12 +70,16 @@ def _shaped(given: Sequence[Any], shape: tuple[int, ...], name: str) -> Array:
 def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
     if array.dtype == dtype and dtype.itemsize < 8 and dtype.kind != "f":
         return array
-    # Integers pass through float64 on their way here and into the log. A comparison with NaN is false.
-    limit = np.finfo(dtype).max if dtype.kind == "f" else _EXACT_INTEGERS - 1
-    if float(np.abs(array).max()) <= float(limit):
+    if np.count_nonzero(np.abs(array) <= _largest(dtype)) == array.size:  # a comparison with NaN is false
         if dtype.kind == "f":
             return array.astype(dtype, copy=False)
         with np.errstate(invalid="ignore"):
             if ((cast := array.astype(dtype)) == array).all():
                 return cast
     raise Rejection(422, f"observation: must hold only finite numbers that fit {dtype}")
+
+
+@cache
+def _largest(dtype: np.dtype[Any]) -> np.float64:
+    """Integers pass through float64, on their way here and into the log."""
+    return np.float64(np.finfo(dtype).max if dtype.kind == "f" else 2**53 - 1)

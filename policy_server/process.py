@@ -14,6 +14,7 @@ import uvicorn
 from policy_server import shared
 from policy_server.address import listen
 from policy_server.app import create_app
+from policy_server.connection import Connection
 from policy_server.front import Front
 from spar.workspace import Workspace
 
@@ -37,6 +38,7 @@ def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> No
         host=host,
         port=number,
         workers=workers,
+        http=Connection,
         ws="none",
         log_level="warning",
         access_log=False,

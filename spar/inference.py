@@ -10,6 +10,11 @@ from spar.arrays import Array
 from spar.errors import BadInput, SparError, first_line
 from spar.policy import Mapping, Parts
 
+_DTYPES = {"tensor(float)": np.dtype(np.float32)} | {
+    f"tensor({name})": np.dtype(name)
+    for name in ("bool", "float16", "double", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+}
+
 
 class PolicyFault(SparError):
     """The graph raised an error."""
@@ -30,10 +35,9 @@ class Port(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        name = self.type.removeprefix("tensor(").removesuffix(")")
-        if not name.startswith(("float", "double", "int", "uint", "bool")):
-            raise BadInput(f"its inputs must be tensors of numbers, not {self.type}.")
-        return np.dtype("float32" if name == "float" else name)
+        if self.type not in _DTYPES:
+            raise BadInput(f"it must take and give tensors of ordinary numbers, not {self.type}.")
+        return _DTYPES[self.type]
 
     def sized(self, rows: int) -> tuple[int, ...]:
         """The first open size is the batch, and any other is 1."""

@@ -71,6 +71,6 @@ class Runner:
             sound = (outputs >= 0) & (outputs < (self.spec.spaces.choices or np.inf))
         else:
             sound = np.isfinite(outputs) if masks is None else np.isfinite(outputs) | ~masks
-        if sound.all():
+        if np.count_nonzero(sound) == sound.size:  # quicker than all()
             return outputs, np.zeros(count, bool), following
         return np.where(sound, outputs, 0), np.asarray(~sound.reshape(count, -1).all(axis=1)), following

@@ -47,7 +47,8 @@ def beside_peers(folder: Path, arguments: argparse.Namespace) -> None:
     workspace = workspace_of(folder / "ours", perceptron())
     policy, plain = workspace.folder / "first.onnx", as_json("/act", observation=OBSERVATION)
     peers = {
-        "plain FastAPI": (who.fastapi(policy), plain),
+        "an empty uvicorn app": (who.on_uvicorn("empty", policy), plain),
+        "plain FastAPI": (who.on_uvicorn("with_fastapi", policy), plain),
         "mlflow models serve": (who.mlflow(policy), as_json("/invocations", inputs={"observation": [OBSERVATION]})),
     }
     if arguments.mlserver:
@@ -102,7 +103,8 @@ def switches(folder: Path, _: argparse.Namespace) -> None:
         for done, digest in enumerate(digests[:SWITCHES], 1):
             promote(workspace, digest)
             time.sleep(max(0, began + done * (seconds - 1) / SWITCHES - time.monotonic()))
-            memory.append(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096)
+            resident, shared = map(int, Path(f"/proc/{pid}/statm").read_text().split()[1:3])
+            memory.append((resident - shared) * 4096)
         return memory
 
     with who.spar(workspace) as server, ThreadPoolExecutor(1) as pool:
@@ -118,7 +120,9 @@ def switches(folder: Path, _: argparse.Namespace) -> None:
                 for name, m in (("quiet", quiet), ("switching", busy))
             ],
         )
-        say(f"All switches under load: {in_time}. MB after each 50: {[round(size / 1e6) for size in memory[49::50]]}.")
+        say(
+            f"All switches under load: {in_time}. Private MB after each 50: {[round(size / 1e6) for size in memory[49::50]]}."
+        )
         with who.spar(workspace) as other:
             clients = [Client(f"http://127.0.0.1:{port}") for port in (server.port, other.port)]
             slowest = max(rollback_seconds(workspace, digest, clients) for digest in digests[SWITCHES:])

@@ -79,9 +79,9 @@ def spar(workspace: Workspace) -> Running:
     )
 
 
-def fastapi(policy: Path) -> Running:
-    command = [BIN / "uvicorn", "benchmarks.serving.peers.with_fastapi:app", "--port", "PORT", "--no-access-log"]
-    return started([*command], "/docs", _peer(policy))
+def on_uvicorn(module: str, policy: Path) -> Running:
+    command = [BIN / "uvicorn", f"benchmarks.serving.peers.{module}:app", "--port", "PORT"]
+    return started([*command, "--no-access-log", "--lifespan", "off"], "/docs", _peer(policy))
 
 
 def mlserver(program: Path, policy: Path, batching: bool) -> Running:

@@ -8,6 +8,7 @@ underscore makes pandas pass over the others.
 
 import struct
 from collections.abc import Iterator
+from functools import cache
 from itertools import repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -51,13 +52,18 @@ def frame(columns: Columns) -> bytes:
     head: Columns = {"arrays": (described := {})}
     arrays = []
     for name, column in columns.items():
-        if isinstance(column, np.ndarray):
-            described[name] = column.dtype.str, column.nbytes
+        if type(column) is np.ndarray:
+            described[name] = _type_name(column.dtype), column.nbytes
             arrays.append(column.tobytes())
         elif column is not None:
             head[name] = column
     text = orjson.dumps(head)
     return b"".join((_LENGTHS.pack(len(text), sum(map(len, arrays))), text, *arrays))
+
+
+@cache
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return dtype.str
 
 
 def frames(file: IO[bytes]) -> Iterator[Columns]:
