@@ -15,13 +15,12 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
-from policy_server.connection import MARK
+from policy_server.connection import REFUSAL
 from policy_server.messages import Problem, Rejection, Request
 from policy_server.metrics import Metrics
 from spar.record import explain
 
-MAX_BODY_BYTES = 16 * 2**20
-MAX_HELD_BYTES = 4 * MAX_BODY_BYTES
+_JSON = b"content-type", b"application/json"
 _TENSORS = ("observation", "observations", "data")
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
@@ -38,7 +37,6 @@ class Front:
         self._authorization = token and f"Bearer {token}".encode()
         self._exact: dict[str, _Post] = {}
         self._patterns: dict[re.Pattern[str], _Post] = {}
-        self._held = 0
 
     def post(
         self, path: str, reply: type[BaseModel], problem: type[BaseModel] = Problem
@@ -65,34 +63,28 @@ class Front:
             for pattern, candidate in self._patterns.items():
                 if match := pattern.fullmatch(path):
                     post, arguments = candidate, match.groupdict()
-        began, status, held = time.perf_counter(), 200, 0
+        began, status = time.perf_counter(), 200
         try:
+            if REFUSAL in scope:
+                raise scope[REFUSAL]
             if post is None:
                 if path.startswith(("/v1", "/v2/models")) and not path.endswith("/ready"):
                     self._admit(dict(scope["headers"]))
                 return await self.app(scope, receive, send)
             self._admit(headers := dict(scope["headers"]))
-            chunks, more = [], True
-            while more:
-                message = await receive()
-                chunks.append(chunk := message.get("body", b""))
-                more, held = message.get("more_body", False), held + len(chunk)
-                self._held += len(chunk)
-                if held > MAX_BODY_BYTES or (more and int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES):
-                    raise Rejection(413, "The body is over the limit of 16 MiB.")
-                if self._held > MAX_HELD_BYTES:
-                    raise Rejection(503, "The server is overloaded. Try again.")
-            reply = await post.handler(request=post.model.parse(b"".join(chunks), headers), **arguments)
+            message = await receive()
+            body = message.get("body", b"")
+            while message.get("more_body"):
+                body += (message := await receive()).get("body", b"")
+            reply = await post.handler(request=post.model.parse(body, headers), **arguments)
         except (Rejection, ValidationError) as error:
             status, reply = _refusal(error, v2=path.startswith("/v2"))
-        finally:
-            self._held -= held
         self._counted.answered(status, time.perf_counter() - began)
-        if type(reply) is not dict:
-            return await reply(scope, receive, send)  # type: ignore[no-any-return]
+        if isinstance(reply, Response):
+            return await reply(scope, receive, send)
         body = orjson.dumps(reply)
         await send(
-            {"type": "http.response.start", "status": 200, "headers": ((b"content-length", b"%d" % len(body)), MARK)}
+            {"type": "http.response.start", "status": 200, "headers": (_JSON, (b"content-length", b"%d" % len(body)))}
         )
         return await send({"type": "http.response.body", "body": body})
 

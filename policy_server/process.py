@@ -44,7 +44,6 @@ def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> No
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=75,
         timeout_graceful_shutdown=5,
     )
 

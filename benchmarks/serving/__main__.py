@@ -120,9 +120,8 @@ def switches(folder: Path, _: argparse.Namespace) -> None:
                 for name, m in (("quiet", quiet), ("switching", busy))
             ],
         )
-        say(
-            f"All switches under load: {in_time}. Private MB after each 50: {[round(size / 1e6) for size in memory[49::50]]}."
-        )
+        sizes = [round(size / 1e6) for size in memory[49::50]]
+        say(f"All switches under load: {in_time}. Private MB after each 50: {sizes}.")
         with who.spar(workspace) as other:
             clients = [Client(f"http://127.0.0.1:{port}") for port in (server.port, other.port)]
             slowest = max(rollback_seconds(workspace, digest, clients) for digest in digests[SWITCHES:])

@@ -110,7 +110,6 @@ def test_a_bad_request_gets_its_cause_and_changes_nothing(workspace, client, bod
 
 def test_other_refusals(client):
     assert client.post("/v1/episodes/unknown/end", json={}).status_code == 404
-    assert act(client, observation=[0] * 9_000_000).status_code == 413
     assert "4096" in client.post("/v1/act/batch", json={"observations": [[1]] * 4097}).json()["detail"]
 
 
