@@ -20,6 +20,7 @@ from spar.policy import Spaces
 from spar.settings import PolicySettings, TrainingSettings
 from training.actor import Actor
 from training.blank import blank_graph
+from training.dense import product
 from training.devices import configure_torch
 from training.learner import Learner, Phase
 from training.recipes import PRESETS, Recipe
@@ -84,14 +85,14 @@ def rates(contestants: dict[str, Work], seconds: float, device: torch.device) ->
 
 
 def on_a_core(seconds: float, device: torch.device) -> None:
-    gcql = ours(PRESETS["gcql"], Phase.PRETRAIN, device)
+    # With layer normalisation it has the same products, and they go where the counter sees them.
+    counted = ours(replace(PRESETS["gcql"], layer_norm=True), Phase.PRETRAIN, device)
     with FlopCounterMode(display=False) as counter:
-        gcql()
+        counted()
     left, right = torch.randn(2816, 256), torch.randn(256, 256)
-    product = torch.empty_like(left)
 
     def bare() -> float:
-        torch.mm(left, right, out=product)
+        product(left, right)  # the fastest that torch has here
         return 2 * left.numel() * 256 / int(counter.get_total_flops())
 
     # d3rlpy's CQL has two critics and scores 30 actions for each state, so ours does the same here.
@@ -101,7 +102,7 @@ def on_a_core(seconds: float, device: torch.device) -> None:
         "TD3+BC, d3rlpy": peer("TD3PlusBCConfig"),
         "CQL, spar": ours(like_theirs, Phase.PRETRAIN, device),
         "CQL, d3rlpy": peer("CQLConfig"),
-        "GCQL with its penalty, spar": gcql,
+        "GCQL with its penalty, spar": ours(PRESETS["gcql"], Phase.PRETRAIN, device),
         "GCQL's matrix products alone": bare,
         "The default preset (2 × 64, batches of 128)": ours(PRESETS["default"], Phase.IMPROVE, device),
     }

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spar.arrays import Array
+from training.dense import AVAILABLE, WIDE, perceptron
 from training.recipes import Recipe
 
 
@@ -29,6 +30,7 @@ class Critics(nn.Module):
     def __init__(self, mean: Array, deviation: Array, action_scale: Tensor, discrete: bool, recipe: Recipe) -> None:
         super().__init__()
         self._discrete, self._layer_norm = discrete, recipe.layer_norm
+        self._one_by_one = recipe.hidden_size >= WIDE and not recipe.layer_norm and AVAILABLE
         shift, gain = torch.tensor(-mean / deviation), torch.tensor(1 / deviation)
         if not discrete:
             shift, gain = torch.cat([shift, torch.zeros(len(action_scale))]), torch.cat([gain, 1 / action_scale.cpu()])
@@ -46,7 +48,12 @@ class Critics(nn.Module):
             for layer in self.layers
         ]
         x = observations if self._discrete else torch.cat([observations, actions], dim=1)
-        x = torch.addcmul(self.shift, x, self.gain).expand(len(layers[0][0]), -1, -1)
+        x = torch.addcmul(self.shift, x, self.gain)
+        if self._one_by_one and x.is_cpu:
+            critics = zip(*(zip(weight, bias, strict=True) for weight, bias in layers), strict=True)
+            values = torch.stack([perceptron(x, critic) for critic in critics])
+            return (values * actions).sum(dim=2) if self._discrete else values[:, :, 0]
+        x = x.expand(len(layers[0][0]), -1, -1)
         for weight, bias in layers[:-1]:
             x = torch.bmm(x, weight).add_(bias)
             x = (functional.layer_norm(x, weight.shape[-1:]) if self._layer_norm else x).relu_()

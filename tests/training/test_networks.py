@@ -15,6 +15,7 @@ from training import adoption
 from training.actor import Actor, ExportMismatch
 from training.adam import Adam
 from training.blank import blank_graph
+from training.critics import Critics
 from training.learner import Learner, Phase
 from training.recipes import Recipe
 from training.replay import Replay
@@ -137,3 +138,20 @@ def test_adam_takes_the_steps_that_torchs_takes():
         (theirs**4).sum().backward()
         reference.step()
     assert torch.allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_wide_critics_on_a_cpu_have_the_values_and_gradients_of_batched_ones(monkeypatch, discrete):
+    results = []
+    for wide in (16, 17):
+        monkeypatch.setattr("training.critics.WIDE", wide)
+        torch.manual_seed(0)
+        recipe = Recipe(hidden_size=16, layer_norm=False, critics=3)
+        critics = Critics(np.zeros(4, "f"), np.ones(4, "f"), torch.ones(2), discrete, recipe)
+        for layer in critics.layers:
+            layer.bias.data.normal_()
+        observations, actions = torch.randn(9, 4), torch.rand(9, 2, requires_grad=True)
+        values, some = critics(observations, actions), critics(observations, actions, only=torch.tensor([2, 0]))
+        gradients = torch.autograd.grad(values.square().sum() + some.sum(), [actions, *critics.parameters()])
+        results.append([values, some, *gradients])
+    torch.testing.assert_close(*results)
