@@ -1,0 +1,127 @@
+"""The SPaR paper's study: each reset, gated or not, with or without offline replay, from a sound or a corrupted head.
+
+It goes seed by seed, so it can be stopped at any time and resumed.
+"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks import corridor
+from benchmarks.runs import Result, Run, perform_all, score, task_of
+from controller.terminal import table
+from spar.datasets import read_d4rl
+from spar.settings import Reset, Settings
+from spar.simulator import spaces_of
+from training import pretrain
+from training.actor import Actor
+
+BUDGETS = {"corridor": 4000, "Hopper-v5": 15_000}
+COMMON = ("training.updates_per_step=2", "training.checkpoint_updates=2000", "gate.calibration_seconds=10")
+SENSITIVITIES = ('gate.epsilon="1%"', 'gate.epsilon="20%"', "gate.max_episodes=20", "gate.max_episodes=200")
+
+
+class Measures(NamedTuple):
+    """In points of normalised score, as the paper defines them. The baseline is the floor."""
+
+    stability: float
+    """How far the worst version that was switched to fell under it."""
+    plasticity: float
+    improvement: float
+    recovery: float
+    """Steps until a deployed version was at or over it."""
+
+
+def first_policies(env: str, dataset: Path, seed: int, folder: Path) -> dict[str, Path]:
+    """A pretrained policy, and the same with noise as large as its weights added to its head."""
+    paths = {head: folder / f"{dataset.stem}-{seed}-{head}.onnx" for head in ("sound", "corrupted")}
+    if not paths["corrupted"].exists():
+        task, settings = task_of(env), Settings.layered({"training": {"seed": seed, "device": "cpu"}})
+        data = read_d4rl(dataset, task.horizon)
+        policy, _ = pretrain(data, spaces_of(task, folder), settings, lambda _: None)
+        paths["sound"].write_bytes(policy.graph)
+        weight = (actor := Actor(policy)).layers[-1].weight.data
+        weight += torch.randn_like(weight) * weight.std() * (8 if env == "corridor" else 1)  # logits are far apart
+        paths["corrupted"].write_bytes(actor.export(data.episodes[0].observations).graph)
+    return paths
+
+
+def plan(env: str, dataset: Path, seed: int, folder: Path, whole_grid: bool) -> Iterator[Run]:
+    def run(head: str, reset: str, gated: bool, *more: str) -> Run:
+        settings = (*COMMON, f'training.reset="{reset}"', *more)
+        return Run(env, str(policies[head]), str(dataset), seed, BUDGETS[env], settings, gated)
+
+    policies = first_policies(env, dataset, seed, folder)
+    if not whole_grid:
+        yield from (run("sound", reset, gated) for reset, gated in product(("lora", "heads", "full"), (True, False)))
+        return
+    for head, reset, gated in product(policies, get_args(Reset), (True, False)):
+        yield run(head, reset, gated)
+        yield run(head, reset, gated, "training.offline_share=0")
+    yield from (run("sound", "lora", True, setting) for setting in SENSITIVITIES)
+
+
+def measures(result: Result) -> Measures:
+    env, deployed = result["run"]["env"], result["deployed"]
+    scores, floor = np.array([score(env, version["return"]) for version in deployed]), score(env, result["floor"])
+    recovery = next((version["steps"] for version, at in zip(deployed, scores, strict=True) if at >= floor), np.inf)
+    return Measures((scores[1:] - floor).min(initial=0), np.ptp(scores), scores.max() - floor, recovery)
+
+
+def report(results: list[Result], picture: Path) -> None:
+    cells: dict[tuple[str, ...], list[Measures]] = defaultdict(list)
+    for result in results:
+        run = result["run"]
+        reset, *more = (line.partition(".")[2].replace('"', "") for line in run["settings"][len(COMMON) :])
+        gate = "gated" if run["gated"] else "ungated"
+        cells[run["dataset"], run["policy"].rpartition("-")[2], gate, reset[6:], "".join(more)].append(measures(result))
+    rows = []
+    for cell, each in sorted(cells.items()):
+        *points, recovery = np.array(each).T
+        spreads = (f"{np.mean(column):.0f} ({column.min():.0f} to {column.max():.0f})" for column in points)
+        rows.append((*cell, len(each), *spreads, f"{np.median(recovery):,.0f}"))
+    table(["Data", "Head", "Gate", "Reset", "Setting", "Seeds", *map(str.capitalize, Measures._fields)], rows)
+    bounded = [version for result in results for version in result["deployed"] if version["lower_bound"] is not None]
+    covered = sum(version["lower_bound"] <= version["return"] for version in bounded)
+    print(f"{covered} of {len(bounded)} lower bounds are under the measured mean.")
+
+    datasets = sorted({cell[0] for cell in cells})
+    figure = Figure(figsize=(4.5 * len(datasets), 4), layout="constrained")
+    for axes, dataset in zip(figure.subplots(1, len(datasets), squeeze=False)[0], datasets, strict=True):
+        for (gate, colour), (head, marker) in product(
+            (("gated", "C0"), ("ungated", "C3")), (("sound", "o"), ("corrupted", "x"))
+        ):
+            dots = [m for cell, each in cells.items() if cell[:3] == (dataset, head, gate) for m in each]
+            drops, gains = [-m.stability for m in dots], [m.improvement for m in dots]
+            axes.scatter(drops, gains, c=colour, marker=marker, alpha=0.5, label=f"{gate}, {head} head")
+        axes.set(title=dataset, xlabel="Worst drop under the floor", ylabel="Best improvement on the floor")
+    figure.axes[0].legend()
+    figure.savefig(picture, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the results, the plot and the first policies")
+    parser.add_argument("hopper", type=Path, nargs="*", help="data sets: the first gets the whole grid")
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--jobs", type=int)
+    arguments = parser.parse_args()
+    folder = arguments.folder
+    folder.mkdir(exist_ok=True)
+    corridor.write_dataset(folder / "corridor.hdf5")
+    cases = [("Hopper-v5", path, not at) for at, path in enumerate(arguments.hopper)]
+    for seed in arguments.seeds:
+        for env, dataset, whole_grid in (*cases, ("corridor", folder / "corridor.hdf5", True)):
+            perform_all(folder / "study.jsonl", list(plan(env, dataset, seed, folder, whole_grid)), arguments.jobs)
+    report(perform_all(folder / "study.jsonl", [], 1), folder / "study.png")
+
+
+if __name__ == "__main__":
+    main()
