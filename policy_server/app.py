@@ -42,7 +42,7 @@ def create_app(workspace: Workspace, memory: int | None = None, draining: Callab
         experience.close()
         os.close(descriptor)
 
-    app = FastAPI(title="spar policy server", version="1", lifespan=lifespan, redoc_url=None)
+    app = FastAPI(title="spar policy server", version="1", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
     front = Front(app, settings.token.get_secret_value() if settings.token else None, counted)
 
     @front.post("/v1/act", Action)

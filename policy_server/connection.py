@@ -1,7 +1,7 @@
 """One HTTP/1.1 connection, parsed by httptools, for uvicorn to run in place of its own.
 
 uvicorn's gives each request a task, a timer and two writes, which together cost more than the answer. Here a body
-is read whole before the app is called, a POST starts at once, and its reply is one write.
+is read whole, a POST starts at once, and its reply is one write.
 """
 
 import asyncio
@@ -13,35 +13,36 @@ from typing import Any
 from urllib.parse import unquote
 
 import httptools
-from starlette.types import Message, Scope
+from fastapi import Response
+from starlette.types import Message
 
+from policy_server.front import Front, Headers
 from policy_server.messages import Rejection
 
 log = logging.getLogger(__name__)
 MAX_HEAD_BYTES = 2**16
 MAX_BODY_BYTES = 16 * 2**20
 MAX_HELD_BYTES = 4 * MAX_BODY_BYTES
-"""Of the bodies that a process has in hand. Small ones are taken beyond it, so that large ones starve nobody."""
+"""Of the large bodies that a process has in hand. Small ones are always taken, so that large ones starve nobody."""
 SILENCE_SECONDS = 75
-REFUSAL = "spar.refusal"
-"""In a scope: why its body was not read."""
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_OK = b"HTTP/1.1 200 OK\r\ndate: %s\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
+
+_Request = tuple[bytes, str, Headers, bytes | Rejection, bool]
+"""Its method, path, headers, body or why that was not read, and whether it is the connection's last."""
 
 
 class Connection(asyncio.Protocol):
     held_bytes = 0
 
     def __init__(self, config: Any, server_state: Any, **_: Any) -> None:
-        self._app, self._server, self._loop = config.loaded_app, server_state, asyncio.get_running_loop()
+        self._front: Front = config.loaded_app
+        self._server, self._loop = server_state, asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
-        self._requests: deque[tuple[Scope, bytes, bool]] = deque()  # each with its body, and whether it is the last
-        self._scope: Scope = {}
-        self._url, self._held, self._head_bytes = b"", 0, 0
-        self._headers: list[tuple[bytes, bytes]] = []
-        self._chunks: list[bytes] | None = None  # None while no body is wanted
-        self._reply: list[bytes] = []
-        self._heard = self._in_head = True
-        self._answering = self._blocked = self._stopping = self._declined = False
+        self._requests: deque[_Request] = deque()  # the first is being answered, unless the client is not reading
+        self._url, self._body, self._held, self._head_bytes = b"", bytearray(), 0, 0
+        self._headers: Headers = {}
+        self._heard = True
+        self._answering = self._blocked = self._paused = self._stopping = self._declined = self._refused = False
 
     # asyncio and uvicorn call these.
 
@@ -53,13 +54,20 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, _: Exception | None) -> None:
         self._server.connections.discard(self)
         self._timer.cancel()
-        self._release(self._held)
-        self._stopping = True
+        self._hold(0)
+        self._body = bytearray()
         del self._parser  # it refers back to this
 
     def data_received(self, data: bytes) -> None:
-        self._heard, self._declined = True, False
-        self._feed(data)
+        self._heard = True
+        self._head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            return self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            return self._give_up(400)
+        return self._give_up(431) if self._head_bytes > MAX_HEAD_BYTES else self._next()
 
     def eof_received(self) -> bool:
         self.shutdown()
@@ -82,144 +90,125 @@ class Connection(asyncio.Protocol):
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._in_head:  # and is no trailer
-            self._headers.append((name.lower(), value))
+        self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        if self._parser.should_upgrade():
-            return
-        url, headers = httptools.parse_url(self._url), dict(self._headers)
-        path = url.path.decode("ascii")
-        self._scope = {
-            "type": "http",
-            "method": self._parser.get_method().decode(),
-            "path": unquote(path) if "%" in path else path,
-            "query_string": url.query or b"",
-            "headers": self._headers,
-        }
-        self._in_head, self._chunks, self._head_bytes = False, [], 0
-        if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
-            self._refuse(413, last=b"expect" in headers)
-        elif b"expect" in headers and not self._requests:
+        self._head_bytes, waits = 0, b"expect" in self._headers
+        if int(self._headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+            self._refuse(413, last=waits)
+        elif waits and not self._requests:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, chunk: bytes) -> None:
         self._head_bytes = 0
-        if self._chunks is not None:
-            self._chunks.append(chunk)
-            self._held += len(chunk)
-            Connection.held_bytes += len(chunk)
-            if self._held > MAX_HEAD_BYTES and (self._held > MAX_BODY_BYTES or Connection.held_bytes > MAX_HELD_BYTES):
-                self._refuse(413 if self._held > MAX_BODY_BYTES else 503, last=False)
+        if not self._refused:
+            self._body += chunk
+            if (size := len(self._body)) > MAX_HEAD_BYTES:
+                self._hold(size)
+                if size > MAX_BODY_BYTES or Connection.held_bytes > MAX_HELD_BYTES:
+                    self._refuse(413 if size > MAX_BODY_BYTES else 503, last=False)
 
     def on_message_complete(self) -> None:
-        if self._parser.should_upgrade():
-            return
-        if self._chunks is not None:
-            last = not self._parser.should_keep_alive() or self._parser.get_http_version() == "1.0"
-            self._requests.append((self._scope, b"".join(self._chunks), last))
-        self._url, self._headers, self._chunks, self._in_head, self._head_bytes = b"", [], None, True, 0
+        parser = self._parser
+        if not parser.should_upgrade():
+            if not self._refused:
+                self._take(bytes(self._body), not parser.should_keep_alive() or parser.get_http_version() == "1.0")
+            self._url, self._headers, self._body = b"", {}, bytearray()
+            self._refused = self._declined = False
 
-    # The app calls these.
-
-    async def _receive(self) -> Message:
-        return {"type": "http.request", "body": self._requests[0][1]}
-
-    async def _send(self, message: Message) -> None:
-        scope, _, last = self._requests[0]
-        if "status" in message:
-            self._reply = reply = [_STATUS_LINES[message["status"]]]
-            for header in (*self._server.default_headers, *message["headers"]):
-                reply.append(b"%s: %s\r\n" % header)
-            reply.append(b"connection: close\r\n\r\n" if last or self._stopping else b"\r\n")
-        elif scope["method"] != "HEAD":
-            self._reply.append(message["body"])
-
-    def _feed(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            return self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError:
-            return self._give_up(400)
-        if self._head_bytes > MAX_HEAD_BYTES:
-            return self._give_up(431)
-        return self._next()
-
-    def _next(self) -> None:
-        """Answer in order, and read no further while a request has to wait its turn."""
-        transport = self._transport
-        while self._requests and not (self._answering or self._blocked or transport.is_closing()):
-            self._answering, scope = True, self._requests[0][0]
-            if scope["method"] == "POST":
-                self._resume(self._answer(scope))
-            else:
-                task = self._loop.create_task(self._answer(scope))
-                self._server.tasks.add(task)
-                task.add_done_callback(self._server.tasks.discard)
-                task.add_done_callback(lambda _: self._next())
-        if transport.is_closing():
-            return
-        if self._stopping and not self._requests:
-            transport.close()
-        elif len(self._requests) > self._answering:
-            transport.pause_reading()
-        elif not self._stopping:
-            transport.resume_reading()
-
-    def _resume(self, answering: Coroutine[Any, Any, None]) -> None:
-        """What a task would do, for a coroutine that awaits nothing but futures."""
-        try:
-            awaited = answering.send(None)
-        except StopIteration:
-            return
-
-        def go_on(_: object) -> None:
-            self._resume(answering)
-            self._next()
-
-        awaited.add_done_callback(go_on)
-
-    async def _answer(self, scope: Scope) -> None:
-        try:
-            await self._app(scope, self._receive, self._send)
-        except Exception:
-            log.exception("A request to %s failed", scope["path"][:100])
-            self._give_up(500)
-        _, body, last = self._requests.popleft()
-        if not self._transport.is_closing():
-            self._transport.write(b"".join(self._reply))
-            if last:
-                self._transport.close()
-        self._release(len(body))
-        self._answering, self._reply = False, []
+    def _take(self, body: bytes | Rejection, last: bool) -> None:
+        path = httptools.parse_url(self._url).path.decode("ascii")
+        self._requests.append(
+            (self._parser.get_method(), unquote(path) if "%" in path else path, self._headers, body, last)
+        )
 
     def _refuse(self, status: int, last: bool) -> None:
         """At once. The rest of the body is read and dropped, so that the client gets to see the answer."""
         detail = "The body is over the limit of 16 MiB." if status == 413 else "The server is overloaded. Try again."
-        self._requests.append(({**self._scope, REFUSAL: Rejection(status, detail)}, b"", last))
-        self._release(sum(map(len, self._chunks or ())))
-        self._chunks = None
+        self._take(Rejection(status, detail), last)
+        self._body, self._refused = bytearray(), True
+        self._hold(0)
 
-    def _release(self, size: int) -> None:
-        size = min(size, self._held)
-        self._held -= size
-        Connection.held_bytes -= size
+    def _hold(self, size: int) -> None:
+        Connection.held_bytes += size - self._held
+        self._held = size
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 by default. The parser stops at the offer, so it gets the request without it."""
-        headers = [b"%s: %s" % header for header in self._headers if header[0] != b"upgrade"]
-        if self._declined or self._parser.get_method() == b"CONNECT":
+        if self._declined or self._refused or self._headers.pop(b"upgrade", None) is None:
             return self._give_up(400)
-        head = b"\r\n".join([b"%s %s HTTP/1.1" % (self._parser.get_method(), self._url), *headers, b"", b""])
-        self._parser, self._url, self._headers, self._declined = httptools.HttpRequestParser(self), b"", [], True
-        return self._feed(head + rest)
+        lines = [b"%s %s HTTP/1.1" % (self._parser.get_method(), self._url), *map(b": ".join, self._headers.items())]
+        self._parser, self._url, self._headers, self._declined = httptools.HttpRequestParser(self), b"", {}, True
+        return self.data_received(b"\r\n".join([*lines, b"", rest]))
+
+    def _next(self) -> None:
+        """Answer in order, and read no further while a request has to wait its turn."""
+        transport, requests = self._transport, self._requests
+        while requests and not (self._answering or self._blocked or transport.is_closing()):
+            self._answering = True
+            method, path, headers, body, _ = requests[0]
+            self._run(self._front.answer(path, headers, body) if method == b"POST" else self._ask_app(*requests[0][:3]))
+        if self._stopping and not requests:
+            transport.close()
+        elif (len(requests) > self._answering) != self._paused and not (self._stopping or transport.is_closing()):
+            self._paused = not self._paused
+            transport.pause_reading() if self._paused else transport.resume_reading()
+
+    def _run(self, answering: Coroutine[Any, Any, bytes | Response]) -> None:
+        """What a task would do, for a coroutine that awaits nothing but futures."""
+        try:
+            awaited = answering.send(None)
+        except StopIteration as answered:
+            self._write(answered.value)
+        except Exception:
+            log.exception("A request failed")
+            self._write(Response(status_code=500))
+        else:
+
+            def go_on(_: object) -> None:
+                self._run(answering)
+                self._next()
+
+            awaited.add_done_callback(go_on)
+
+    async def _ask_app(self, method: bytes, path: str, headers: Headers) -> Response:
+        """The rest of the endpoints take no body and no query, and stream nothing."""
+        response = Response()
+
+        async def receive() -> Message:
+            return {"type": "http.request"}
+
+        async def send(message: Message) -> None:
+            if "status" in message:
+                response.status_code, response.raw_headers = message["status"], message["headers"]
+            elif method != b"HEAD":
+                response.body = bytes(response.body) + message["body"]
+
+        scope = {"type": "http", "method": method.decode(), "path": path, "query_string": b""}
+        await self._loop.create_task(self._front(scope | {"headers": list(headers.items())}, receive, send))
+        return response
+
+    def _write(self, reply: bytes | Response) -> None:
+        last, self._answering = self._requests.popleft()[-1] or (self._stopping and not self._requests), False
+        if self._held and not self._requests:
+            self._hold(len(self._body))
+        if self._transport.is_closing():
+            return
+        if type(reply) is bytes and not last and (date := self._server.default_headers):
+            self._transport.write(_OK % (date[0][1], len(reply), reply))
+        else:
+            self._send(reply if isinstance(reply, Response) else Response(reply, media_type="application/json"), last)
+
+    def _send(self, response: Response, last: bool) -> None:
+        status = f"HTTP/1.1 {response.status_code} {HTTPStatus(response.status_code).phrase}".encode()
+        headers = [*self._server.default_headers, *response.raw_headers, *[(b"connection", b"close")] * last]
+        self._transport.write(b"\r\n".join([status, *map(b": ".join, headers), b"", response.body]))
+        if last:
+            self._transport.close()
 
     def _give_up(self, status: int) -> None:
         if not self._transport.is_closing():
-            self._transport.write(_STATUS_LINES[status] + b"content-length: 0\r\nconnection: close\r\n\r\n")
-            self._transport.close()
+            self._send(Response(status_code=status), last=True)
 
     def _watch(self) -> None:
         if self._heard or self._answering:

@@ -1,4 +1,4 @@
-"""A thin ASGI layer that guards every request, and answers the POSTs itself.
+"""A thin layer that guards every request, and answers the POSTs itself.
 
 FastAPI takes several times as long over a request as the rest of the server does. So it describes these endpoints
 and serves the others, and this calls the same functions with bodies validated by the same models.
@@ -11,18 +11,18 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import orjson
+import starlette.requests
 from fastapi import FastAPI, Response
 from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
-from policy_server.connection import REFUSAL
 from policy_server.messages import Problem, Rejection, Request
 from policy_server.metrics import Metrics
 from spar.record import explain
 
-_JSON = b"content-type", b"application/json"
 _TENSORS = ("observation", "observations", "data")
 
+Headers = dict[bytes, bytes]
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 
@@ -31,11 +31,15 @@ class _Post(NamedTuple):
     handler: Callable[..., Awaitable[Any]]
 
 
+_Route = tuple[_Post, dict[str, str]]
+"""With the arguments in its path."""
+
+
 class Front:
     def __init__(self, app: FastAPI, token: str | None, counted: Metrics) -> None:
         self.app, self._counted = app, counted
         self._authorization = token and f"Bearer {token}".encode()
-        self._exact: dict[str, _Post] = {}
+        self._exact: dict[str, _Route] = {}
         self._patterns: dict[re.Pattern[str], _Post] = {}
 
     def post(
@@ -50,43 +54,46 @@ class Front:
             post = _Post(get_type_hints(handler)["request"], handler)
             pattern = re.sub(r"\{(\w+)(:path)?\}", lambda m: f"(?P<{m[1]}>{'.' if m[2] else '[^/]'}+)", path)
             if pattern == path:
-                self._exact[path] = post
+                self._exact[path] = post, {}
             else:
                 self._patterns[re.compile(pattern, re.DOTALL)] = post
             return handler
 
         return register
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, post, arguments = scope.get("path", ""), None, {}
-        if scope.get("method") == "POST" and not (post := self._exact.get(path)):
-            for pattern, candidate in self._patterns.items():
-                if match := pattern.fullmatch(path):
-                    post, arguments = candidate, match.groupdict()
+    async def answer(self, path: str, headers: Headers, body: bytes | Rejection) -> bytes | Response:
+        """To a POST. Bytes are the JSON of a success."""
         began, status = time.perf_counter(), 200
         try:
-            if REFUSAL in scope:
-                raise scope[REFUSAL]
-            if post is None:
-                if path.startswith(("/v1", "/v2/models")) and not path.endswith("/ready"):
-                    self._admit(dict(scope["headers"]))
-                return await self.app(scope, receive, send)
-            self._admit(headers := dict(scope["headers"]))
-            message = await receive()
-            body = message.get("body", b"")
-            while message.get("more_body"):
-                body += (message := await receive()).get("body", b"")
-            reply = await post.handler(request=post.model.parse(body, headers), **arguments)
+            if self._authorization or b"origin" in headers:
+                self._admit(headers)
+            if isinstance(body, Rejection):
+                raise body
+            (model, handler), arguments = self._exact.get(path) or self._matched(path)
+            reply = await handler(request=model.parse(body, headers), **arguments)
         except (Rejection, ValidationError) as error:
-            status, reply = _refusal(error, v2=path.startswith("/v2"))
+            status = (reply := _refusal(error, path)).status_code
         self._counted.answered(status, time.perf_counter() - began)
-        if isinstance(reply, Response):
-            return await reply(scope, receive, send)
-        body = orjson.dumps(reply)
-        await send(
-            {"type": "http.response.start", "status": 200, "headers": (_JSON, (b"content-length", b"%d" % len(body)))}
-        )
-        return await send({"type": "http.response.body", "body": body})
+        return reply if isinstance(reply, Response) else orjson.dumps(reply)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, headers = scope.get("path", ""), dict(scope.get("headers", ()))
+        if scope.get("method") == "POST":
+            reply = await self.answer(path, headers, await starlette.requests.Request(scope, receive).body())
+            response = reply if isinstance(reply, Response) else Response(reply, media_type="application/json")
+            return await response(scope, receive, send)
+        try:
+            if path.startswith(("/v1", "/v2/models")) and not path.endswith("/ready"):
+                self._admit(headers)
+        except Rejection as rejection:
+            return await _refusal(rejection, path)(scope, receive, send)
+        return await self.app(scope, receive, send)
+
+    def _matched(self, path: str) -> _Route:
+        for pattern, post in self._patterns.items():
+            if match := pattern.fullmatch(path):
+                return post, match.groupdict()
+        raise Rejection(404, "There is no such endpoint to post to. /docs lists them.")
 
     def _admit(self, headers: dict[bytes, bytes]) -> None:
         if self._authorization:
@@ -103,11 +110,12 @@ def _is_own_page(headers: dict[bytes, bytes]) -> bool:
     return bool(local) and headers[b"origin"] == b"http://" + host
 
 
-def _refusal(error: Rejection | ValidationError, v2: bool) -> tuple[int, Response]:
+def _refusal(error: Rejection | ValidationError, path: str) -> Response:
+    v2 = path.startswith("/v2")
     status, detail = (error.status, error.detail) if isinstance(error, Rejection) else (422, _explained(error))
     status = 400 if v2 and status == 422 else status
     headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}.get(status)
-    return status, Response(orjson.dumps({"error" if v2 else "detail": detail}), status, headers, "application/json")
+    return Response(orjson.dumps({"error" if v2 else "detail": detail}), status, headers, "application/json")
 
 
 def _explained(error: ValidationError) -> str:

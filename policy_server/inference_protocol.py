@@ -1,6 +1,7 @@
 """The Open Inference Protocol, version 2: the deployed policy as the model `policy`."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from importlib.metadata import version as version_of
 from itertools import repeat
 from typing import Any
@@ -109,6 +110,7 @@ def _number(model: str, version: str | None) -> int | None:
     return None if version is None else int(version)
 
 
+@lru_cache(1)
 def _output_types(runner: Runner) -> dict[str, np.dtype[Any]]:
     """The action comes first. It has the graph's own name, unless that output holds scores."""
     spec, ports = runner.spec, runner.graph.session.outputs

@@ -39,6 +39,7 @@ def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> No
         port=number,
         workers=workers,
         http=Connection,
+        interface="asgi3",
         ws="none",
         log_level="warning",
         access_log=False,

@@ -153,8 +153,8 @@ def main() -> None:
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--mlserver", type=Path, help="the program, in an environment that has onnxruntime too")
     parser.add_argument("--bentoml", type=Path, help="likewise")
-    parser.add_argument("--seconds", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     os.sched_setaffinity(0, {LOAD_CORE})
     for name in [arguments.only] if arguments.only else parts:
