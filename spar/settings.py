@@ -161,8 +161,8 @@ class TrainingSettings(Record):
     """The most memory that replay takes. It holds at most 3,000,000 transitions, and drops the oldest."""
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`auto` takes a CUDA GPU if there is one."""
-    cuda_graphs: bool = False
-    """On a GPU, run each round of updates as one CUDA graph. This path has not been run on a GPU yet."""
+    cuda_graphs: bool = True
+    """On a GPU, run each round of updates as one CUDA graph."""
     threads: int = Field(1, ge=1)
     """Threads for torch. More would take cores from serving."""
     seed: int = Field(0, ge=0)

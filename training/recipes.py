@@ -45,7 +45,7 @@ class Recipe:
     actor_delay: int = 2
     target_smoothing_sigma: float = 0.1
     sampled_actions: int = 10
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
 
     @staticmethod
     def of(settings: TrainingSettings) -> "Recipe":
