@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -92,6 +93,7 @@ def _cells(column: Any) -> list[Any] | None:
 
 if __name__ == "__main__":
     os.nice(19)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         compact(Path(sys.argv[1]))
     except OSError as error:

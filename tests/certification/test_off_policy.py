@@ -1,8 +1,10 @@
 import csv
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from certification.certificate import Claim
 from certification.inquiries import OnLogs
@@ -13,8 +15,9 @@ from controller.terminal import follow
 from spar.errors import BadInput, Refused
 from spar.policy import Spaces
 from spar.runner import Runner
+from spar.simulator import Simulators
 from spar.task import Task, Terms
-from tests import tasks
+from tests import graphs, tasks
 from tests.rig import policy_of
 
 LIMITED = Spaces(observation_shape=(1,), action_shape=(1,), low=(-1,), high=(1,))
@@ -175,3 +178,21 @@ def test_actions_without_support_are_refused(tmp_path):
         certify_table(tmp_path, two_of_three, third, log_prob=two_of_three.log_probs)
     with pytest.raises(Refused, match="no density"):
         Evaluator(Runner(policy_of(tasks.linear(1))), TASK)
+
+
+def test_a_recurrent_candidate_is_weighted_with_the_state_that_it_would_have_had():
+    runner = Runner(policy_of(graphs.summing(), exploration="gaussian"))
+    episodes = Simulators(Task(env="tests.tasks:SlowFailures"), Path()).run(runner, range(12))
+    means = [episode.observations.cumsum(axis=0) for episode in episodes]
+    episodes = [
+        dataclasses.replace(episode, log_probs=stats.norm(mean, 0.1).logpdf(episode.actions).ravel())
+        for episode, mean in zip(episodes, means, strict=True)
+    ]
+    task = Task(return_range=(0, 10))
+    log = Log.of(episodes, runner.spec.spaces, Terms(task=task))
+    assert Evaluator(runner, task).outcomes(log, 0)["weight"] == pytest.approx(1, abs=0.02)
+
+
+def test_a_candidate_that_samples_inside_its_graph_is_refused():
+    with pytest.raises(Refused, match="no propensity"):
+        Evaluator(Runner(policy_of(graphs.sampling())), Task(return_range=(0, 1)))

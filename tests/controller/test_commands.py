@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 from spar import Client
-from tests import rig, tasks
+from tests import graphs, rig, tasks
 from tests.rig import spar
 
 COPY = ["--env", "tests.tasks:Copy", "--return-range", 0, 10]
@@ -129,3 +129,17 @@ def test_an_operators_commands_import_no_heavy_library(workspace):
         command = [sys.executable, "-X", "importtime", "-m", "controller", *arguments]
         done = subprocess.run(command, cwd=workspace.folder, capture_output=True, text=True, check=True)
         assert not unwanted & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_the_lines_that_an_unclear_graph_asks_for_work_for_init_and_certify(tmp_path):
+    policy = tasks.save(graphs.summing("carry", "kept"), tmp_path / "policy.onnx")
+    task = ["--env", "tests.tasks:Copy", "--return-range", 0, 10, "--floor", 1]
+    refused = spar("init", "--policy", policy, *task, "--dir", tmp_path)
+    assert refused.returncode == 2
+    own = "# Mine.\n" + refused.stderr[refused.stderr.index("[policy]") :]
+    (tmp_path / "spar.toml").write_text(own)
+    assert spar("certify", policy, *task, "--settings", tmp_path / "spar.toml").returncode == 0
+    assert spar("init", "--policy", policy, *task, "--dir", tmp_path).returncode == 0
+    assert (tmp_path / "spar.toml").read_text().startswith(own)
+    assert spar("status", "--dir", tmp_path, "--json").json["floor"] == 1
+    assert spar("init", "--policy", policy, *task, "--dir", tmp_path).returncode == 2

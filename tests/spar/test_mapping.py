@@ -176,3 +176,11 @@ def test_policies_from_unity_godot_and_mujoco_playground_need_no_settings(name, 
             idle = {"state_ins": np.zeros(1, "f")} if output == "output" else {}
             (expected,) = session.run([output], {spec.inputs[0]: row} | idle)
             np.testing.assert_allclose(distribution.mode()[at], expected[0], atol=1e-4)
+
+
+def test_rollouts_honour_the_simulator_s_masks():
+    policy = policy_of(
+        tasks.linear([[0, 0, 0]], [0, 1, 2], output="logits"), exploration="softmax", exploration_scale=9
+    )
+    episodes = Simulators(Task(env="tests.tasks:Forbidden"), rig.ROOT).run(Runner(policy), range(60))
+    assert {episode.rewards.item() for episode in episodes} == {0, 1, 2}
