@@ -73,6 +73,23 @@ PRESETS = {
     "gctd3bc": replace(
         _APL, penalty_weight=0.4, offline_share=0.9, round=2, target_smoothing_sigma=0.2, exploration_noise=0.1
     ),
+    "rlpd": Recipe(
+        objective="cql",
+        penalty_weight=0,
+        pretraining_weight=5,
+        reset="none",
+        offline_share=0.5,
+        updates_per_step=10,
+        collect_steps=1000,
+        critics=10,
+        hidden_size=256,
+        normalise_rewards=False,
+        batch_size=256,
+        learning_rate=3e-4,
+        lookahead=1,
+        target_rate=0.04,
+        actor_delay=8,
+    ),
     "gcql": replace(
         _APL,
         objective="cql",
