@@ -29,7 +29,7 @@ class Calibration(Record):
     lower_bound: float
     upper_bound: float
     tight: bool
-    """Whether the upper bound came within ε/2 of the mean before time ran out."""
+    """Whether the upper bound came within ε/2 of the mean, and the lower within ε, before time ran out."""
     dataset_mean: float | None = None
 
     def floor(self, gate: GateSettings) -> float:
@@ -70,13 +70,15 @@ def _measured(outcomes: Array, version: int, task: Task, delta: float, gate: Gat
     at_best = np.where(outcomes["ending"] == Ending.INCOMPLETE, 1, x)
     bets, mean = Betting(0.1), float(returns.mean())
     upper = low + (high - low) * upper_bound(bets, at_best, delta / 2)
+    lower, slack = low + (high - low) * lower_bound(bets, x, delta / 2), gate.slack(mean)
     return Calibration(
         version=version,
         task=task,
         delta=delta,
         episodes=len(x),
         mean=mean,
-        lower_bound=low + (high - low) * lower_bound(bets, x, delta / 2),
+        lower_bound=lower,
         upper_bound=upper,
-        tight=upper - mean <= gate.slack(mean) / 2,
+        # A few lucky returns at the top of the range would meet the first condition alone.
+        tight=upper - mean <= slack / 2 and mean - lower <= slack,
     )

@@ -108,7 +108,7 @@ def _warnings(state: State, workspace: Workspace) -> list[str]:
             warnings.append("The deployed policy measures under the floor. The guarantee covers only its successors.")
         if not calibration["tight"] and floor.basis == "calibrated":
             warnings.append(
-                "Calibration ran out of time with over ε/2 of slack. A longer one would likely lower the floor."
+                "Calibration ran out of time before its bounds were tight. A longer one would likely lower the floor."
             )
     if gate.delta > risk.budget(state.head, gate):
         warnings.append(f"gate.delta is {gate.delta:g}, but a budget that has been spent on cannot be raised.")

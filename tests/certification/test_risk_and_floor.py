@@ -55,6 +55,11 @@ def test_calibration_runs_until_the_floor_is_under_a_healthy_policy():
     assert calibration.replace(dataset_mean=150).floor(GateSettings(epsilon=7)) == 143
 
 
+def test_a_lucky_start_at_the_top_of_the_range_does_not_set_the_floor():
+    returns = 200.0 * np.concatenate([np.ones(10), np.random.default_rng(0).random(20_000) < 0.6])
+    assert calibrated(returns).floor(GateSettings()) < 120
+
+
 def test_calibration_says_when_time_ran_out():
     assert not calibrated(np.full(5000, 100.0), calibration_seconds=1e-9).tight
 
