@@ -1,7 +1,6 @@
-"""Segments as Parquet. A server runs this as a process of its own, which yields to the server's work."""
+"""Segments as Parquet. A server runs this as a process of its own."""
 
 import fcntl
-import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -92,7 +91,6 @@ def _cells(column: Any) -> list[Any] | None:
 
 
 if __name__ == "__main__":
-    os.nice(19)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         compact(Path(sys.argv[1]))

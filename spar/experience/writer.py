@@ -16,6 +16,7 @@ from spar.experience.segments import FORMAT, SEGMENT_BYTES, SEGMENT_SECONDS, fra
 
 log = logging.getLogger(__name__)
 _CLOSING_SECONDS = 10
+_LOWEST_PRIORITY = 19
 
 
 class ExperienceWriter:
@@ -53,23 +54,18 @@ class ExperienceWriter:
         """What is not Parquet after a few seconds is left for the next server."""
         if self._file is not None:
             self._file.close()
-        deadline = time.monotonic() + _CLOSING_SECONDS
-        with suppress(subprocess.TimeoutExpired):
-            if self._compactor:
-                self._compactor.wait(_CLOSING_SECONDS)
-            self._compact()
-            if self._compactor:
-                self._compactor.wait(deadline - time.monotonic())
-        if self._compactor:
-            self._compactor.kill()
-            self._compactor.wait()
+        self._stop_compacting()  # on a busy machine, one of the lowest priority would not finish
+        if compactor := self._compact():
+            with suppress(subprocess.TimeoutExpired):
+                compactor.wait(_CLOSING_SECONDS)
+        self._stop_compacting()
 
     def _next_segment(self, now: float) -> FileIO:
         if self._file is not None:
             self._file.close()
             self._file = None
-        if not self.problem:
-            self._compact()
+        if not self.problem and (compactor := self._compact()):
+            os.setpriority(os.PRIO_PROCESS, compactor.pid, _LOWEST_PRIORITY)
         self._folder.mkdir(parents=True, exist_ok=True)
         # Locked before it has its name, so that no compaction takes it for an orphan.
         draft = self._folder / f".{os.getpid()}.draft"
@@ -87,9 +83,17 @@ class ExperienceWriter:
                     self._path.unlink()
             self._file = None
 
-    def _compact(self) -> None:
+    def _compact(self) -> subprocess.Popen[bytes] | None:
         idle = self._compactor is None or self._compactor.poll() is not None
         if idle and any(self._folder.glob("_*.log")):
             with suppress(OSError):
                 command = [sys.executable, "-P", "-m", "spar.experience.parquet", str(self._folder)]
                 self._compactor = subprocess.Popen(command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+                return self._compactor
+        return None
+
+    def _stop_compacting(self) -> None:
+        """It loses nothing: a segment goes only when its Parquet is whole."""
+        if self._compactor:
+            self._compactor.kill()
+            self._compactor.wait()

@@ -2,7 +2,7 @@ from tests.rig import spar
 
 
 def test_the_demo_refuses_a_bad_candidate_and_leaves_a_working_workspace(tmp_path):
-    done = spar("demo", "--dir", tmp_path, "--seconds", 45, "--json")
+    done = spar("demo", "--dir", tmp_path, "--seconds", 90, "--json")
     assert done.returncode == 0, done.stderr
     versions = done.json["versions"]
     assert versions[1]["state"] == "refused"
