@@ -23,8 +23,10 @@ from spar.simulator import spaces_of
 from training import pretrain
 from training.actor import Actor
 
-BUDGETS = {"corridor": 4000, "Hopper-v5": 15_000}
-COMMON = ("training.updates_per_step=2", "training.checkpoint_updates=2000", "gate.calibration_seconds=10")
+BUDGETS = {"corridor": 4000, "Hopper-v5": 12_000}
+COMMON = ("training.updates_per_step=2", "training.checkpoint_updates=4000", "gate.calibration_seconds=5")
+FEW_RESETS = ("lora", "heads", "full")
+"""Those that also run without offline replay, and on the other data sets."""
 SENSITIVITIES = ('gate.epsilon="1%"', 'gate.epsilon="20%"', "gate.max_episodes=20", "gate.max_episodes=200")
 
 
@@ -60,11 +62,12 @@ def plan(env: str, dataset: Path, seed: int, folder: Path, whole_grid: bool) -> 
 
     policies = first_policies(env, dataset, seed, folder)
     if not whole_grid:
-        yield from (run("sound", reset, gated) for reset, gated in product(("lora", "heads", "full"), (True, False)))
+        yield from (run("sound", reset, gated) for reset, gated in product(FEW_RESETS, (True, False)))
         return
     for head, reset, gated in product(policies, get_args(Reset), (True, False)):
         yield run(head, reset, gated)
-        yield run(head, reset, gated, "training.offline_share=0")
+        if reset in FEW_RESETS:
+            yield run(head, reset, gated, "training.offline_share=0")
     yield from (run("sound", "lora", True, setting) for setting in SENSITIVITIES)
 
 
