@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from tests import rig
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # threads that spin for each other crawl on a busy machine
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

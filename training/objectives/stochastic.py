@@ -1,0 +1,73 @@
+"""An actor with Gaussian noise of its own, which is rewarded for entropy.
+
+    actor:    α log π(a | s) − meanᵢ Qᵢ(s, a),   a ~ π(s)
+
+The temperature α is tuned towards an entropy of minus the number of actions. What is served is π's mean.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from spar.arrays import Array
+from spar.distributions import Distribution, Gaussian
+from spar.errors import BadInput
+from spar.simulator import Player
+from training.actor import Actor
+from training.objectives.base import Networks, Objective
+from training.recipes import Recipe
+
+_LOG_SIGMA_LIMITS = -20, 2
+
+
+class Stochastic(Objective):
+    def __init__(self, actor: Actor, recipe: Recipe) -> None:
+        super().__init__(actor, recipe)
+        if actor.discrete:
+            raise BadInput("This preset needs continuous actions.")
+        actions, features = actor.layers[-1].weight.shape
+        self.log_sigma = nn.Linear(features, actions, device=actor.device)
+        nn.init.zeros_(self.log_sigma.weight)
+        nn.init.constant_(self.log_sigma.bias, -1)
+        self.log_temperature = nn.Parameter(torch.zeros((), device=actor.device))
+
+    def sample(self, actor: Actor, observations: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
+        """Actions [count × rows, size], with Gaussian noise before the output mapping, and their log densities."""
+        features = actor.features(observations)
+        log_sigma = self.log_sigma(features).clamp(*_LOG_SIGMA_LIMITS)
+        noise = torch.randn(count, *log_sigma.shape, device=actor.device)
+        outputs = actor.layers[-1](features) + log_sigma.exp() * noise
+        log_probs = -0.5 * noise.square() - log_sigma - 0.5 * math.log(2 * math.pi)
+        if actor.squashes:  # log(1 − tanh²u), in a form that does not underflow
+            log_probs = log_probs - 2 * (math.log(2) - outputs - nn.functional.softplus(-2 * outputs))
+        return actor.mapped(outputs.flatten(0, 1)), log_probs.sum(dim=2).flatten()
+
+    def actor_loss(self, networks: Networks, observations: Tensor, anchors: Tensor, weight: float) -> Tensor:
+        actions, log_probs = self.sample(networks.actor, observations)
+        values: Tensor = networks.critics(observations, actions, only=slice(None))
+        log_prob = log_probs.mean()
+        tuning = -self.log_temperature * (log_prob.detach() - actions.shape[1])
+        return self.log_temperature.detach().exp() * log_prob - values.mean() + tuning
+
+    def explorer(self, actor: Actor) -> Player:
+        return _Sampler(self, actor)
+
+
+class _Sampler:
+    dtype: np.dtype[Any] = np.dtype(np.float32)
+
+    def __init__(self, objective: Stochastic, actor: Actor) -> None:
+        self._objective, self._actor = objective, actor
+
+    @torch.no_grad()
+    def advance(
+        self, observations: Array, masks: Array | None, states: Array | None
+    ) -> tuple[Distribution, Array, Array]:
+        rows = torch.tensor(observations.reshape(len(observations), -1), device=self._actor.device)
+        actions = self._objective.sample(self._actor, rows)[0].numpy(force=True)
+        shaped = actions.reshape(-1, *self._actor.policy.spec.spaces.action_shape)
+        faults = np.asarray(~np.isfinite(actions).all(axis=1))
+        return Gaussian(shaped, 0, np.array(-np.inf), np.array(np.inf)), faults, np.zeros((len(actions), 0))
