@@ -1,6 +1,6 @@
 FROM python:3.11-slim AS build
 # Serving and certifying need no extra. The trainer needs `train`, and MuJoCo tasks `mujoco`.
-ARG EXTRAS=train,mujoco
+ARG EXTRAS=train,mujoco,postgres
 WORKDIR /src
 COPY . .
 RUN python -m venv /opt/spar \

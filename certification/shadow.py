@@ -2,23 +2,25 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import cycle, islice
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from certification.outcomes import NOTHING, OUTCOME
 from spar.arrays import Array
-from spar.errors import SimulatorFault
+from spar.errors import SimulatorFault, require_extra
 from spar.policy import Policy
 from spar.settings import GateSettings
 from spar.task import Terms
@@ -29,7 +31,19 @@ _START_SECONDS = 60
 _PROGRAM = "import signal; signal.signal(2, signal.SIG_IGN); from certification.worker import main; main()"
 
 
-class _Worker:
+class Worker(Protocol):
+    def send(self, order: dict[str, Any], policy: Policy | None = None) -> None:
+        """A job's first order brings its policy. One for another job withdraws all that came before."""
+
+    def wait_until_ready(self) -> None: ...
+
+    def answer(self, job: int) -> Iterator[Array]:
+        """Empty batches while it works, then its next outcomes."""
+
+    def stop(self) -> None: ...
+
+
+class LocalWorker:
     def __init__(self, terms: Terms, folder: Path, episode_seconds: float) -> None:
         self._connection, theirs = Pipe()
         arguments = [str(theirs.fileno()), terms.model_dump_json(), str(folder), str(episode_seconds)]
@@ -43,16 +57,21 @@ class _Worker:
         theirs.close()
         self._episode_seconds = episode_seconds
         self._patience = episode_seconds + _START_SECONDS
+        self._policies = tempfile.TemporaryDirectory(prefix="spar-")
+        self._folder = Path(self._policies.name, "none")
 
-    def send(self, order: dict[str, Any]) -> None:
+    def send(self, order: dict[str, Any], policy: Policy | None = None) -> None:
+        if policy:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            policy.save(folder := Path(self._policies.name, str(order["job"])))
+            self._folder = folder
         with suppress(OSError):  # a dead worker shows when its answer is due
-            self._connection.send_bytes(json.dumps(order).encode())
+            self._connection.send_bytes(json.dumps(order | {"folder": str(self._folder)}).encode())
 
     def wait_until_ready(self) -> None:
         self._connection.poll(_START_SECONDS)
 
     def answer(self, job: int) -> Iterator[Array]:
-        """Empty batches while it works, then its next outcomes."""
         heard_at = time.monotonic()
         while True:
             if not self._connection.poll(0.1):
@@ -75,6 +94,7 @@ class _Worker:
         self._process.kill()
         self._process.wait()
         self._connection.close()
+        self._policies.cleanup()
 
 
 class Shadow:
@@ -82,13 +102,19 @@ class Shadow:
 
     def __init__(self, terms: Terms, gate: GateSettings, folder: Path) -> None:
         self._terms, self._gate, self._folder = terms, gate, folder
-        self._workers: list[_Worker] = []
+        self._workers: list[Worker] = []
         self._job = 0
 
     def start(self) -> None:
         if not self._workers:
             count = self._gate.workers or min(os.cpu_count() or 1, 8)
-            self._workers = [_Worker(self._terms, self._folder, self._gate.episode_seconds) for _ in range(count)]
+            make: Callable[[Terms, Path, float], Worker] = LocalWorker
+            if self._gate.ray_address:
+                require_extra("ray", "ray")
+                from certification.cluster import RayWorker
+
+                make = partial(RayWorker, self._gate.ray_address)
+            self._workers = [make(self._terms, self._folder, self._gate.episode_seconds) for _ in range(count)]
 
     def wait_until_ready(self) -> None:
         """For new workers, so that their start is not timed as episodes."""
@@ -103,25 +129,25 @@ class Shadow:
         """
         self.start()
         self._job += 1
-        with tempfile.TemporaryDirectory(prefix="spar-") as folder:
-            policy.save(Path(folder))
-            order = {"job": self._job, "folder": folder, "digest": policy.digest}
-            assignments = zip(self._groups(episodes), cycle(self._workers))
-            due: deque[_Worker] = deque()
-            try:
-                while True:
-                    for group, worker in islice(assignments, _ORDERS_AHEAD * len(self._workers) - len(due)):
-                        worker.send(order | {"seeds": [first_seed + index for index in group]})
-                        due.append(worker)
-                    if not due:
-                        return
-                    yield from due.popleft().answer(self._job)
-            except SimulatorFault:
-                self.close()
-                raise
-            finally:
-                for worker in self._workers:
-                    worker.send({"job": 0})
+        order, briefed = {"job": self._job, "digest": policy.digest}, set()
+        assignments = zip(self._groups(episodes), cycle(self._workers))
+        due: deque[Worker] = deque()
+        try:
+            while True:
+                for group, worker in islice(assignments, _ORDERS_AHEAD * len(self._workers) - len(due)):
+                    seeds = [first_seed + index for index in group]
+                    worker.send(order | {"seeds": seeds}, None if worker in briefed else policy)
+                    briefed.add(worker)
+                    due.append(worker)
+                if not due:
+                    return
+                yield from due.popleft().answer(self._job)
+        except SimulatorFault:
+            self.close()
+            raise
+        finally:
+            for worker in self._workers:
+                worker.send({"job": 0})
 
     def close(self) -> None:
         while self._workers:

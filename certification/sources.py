@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import lru_cache
 from typing import Protocol
@@ -19,9 +19,7 @@ from certification.shadow import Shadow
 from spar import seeds
 from spar.arrays import Array
 from spar.episodes import Episode
-from spar.errors import Refused
-from spar.experience import ExperienceReader
-from spar.experience.segments import start_of_last
+from spar.errors import Refused, SimulatorFault
 from spar.ledger import Trial
 from spar.policy import Policy
 from spar.runner import Runner
@@ -33,14 +31,14 @@ Screened = Generator[None, None, tuple[Claim, Screening | None]]
 """Yields while it works. Returns the claim as it is best tested, and what screening saw."""
 
 _WAIT_SECONDS = 0.1
-_RECENT_SEGMENTS = 48
+RECENT_SEGMENTS = 48
 
 
 class EvidenceSource(Protocol):
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened: ...
 
-    def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
-        """From episode `start` on. It is the same evidence however often the trial is resumed."""
+    def evidence(self, policy: Policy, trial: Trial, recorded: Array) -> Batches:
+        """What follows the outcomes already recorded. It is the same evidence however often the trial is resumed."""
 
 
 class Simulated:
@@ -69,8 +67,8 @@ class Simulated:
                 yield
         return np.concatenate(batches)
 
-    def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
-        return self._shadow.outcomes(policy, trial.first_seed, range(start, trial.claim["max_episodes"]))
+    def evidence(self, policy: Policy, trial: Trial, recorded: Array) -> Batches:
+        return self._shadow.outcomes(policy, trial.first_seed, range(len(recorded), trial.claim["max_episodes"]))
 
 
 class Live:
@@ -85,10 +83,9 @@ class Live:
         _, screening = yield from self._screener.screen(candidate, incumbent, claim)
         return claim, screening
 
-    def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
-        task = self._workspace.settings.task
-        for log in _fresh(self._workspace, policy, trial, start, trial.version):
-            yield own_outcomes(log, task)
+    def evidence(self, policy: Policy, trial: Trial, recorded: Array) -> Batches:
+        task, logs = self._workspace.settings.task, _fresh(self._workspace, policy, trial, trial.version)
+        yield from _after(recorded, (own_outcomes(log, task) for log in logs))
 
 
 class OffPolicy:
@@ -119,15 +116,15 @@ class OffPolicy:
             time.sleep(_WAIT_SECONDS)
             yield
 
-    def evidence(self, policy: Policy, trial: Trial, start: int) -> Batches:
+    def evidence(self, policy: Policy, trial: Trial, recorded: Array) -> Batches:
         claim = Claim(**trial.claim)
         evaluator = Evaluator(Runner(policy), claim.terms.task, self._logging)
         if claim.margin:
             earlier = RecentEpisodes(self._workspace, self._workspace.settings.gate.screening_steps)
             earlier.update(until=trial.started_at)
             evaluator.fit(Log.of(earlier.episodes, policy.spec.spaces, claim.terms))
-        for log in _fresh(self._workspace, policy, trial, start, None):
-            yield evaluator.outcomes(log, claim.margin)
+        logs = _fresh(self._workspace, policy, trial, None)
+        yield from _after(recorded, (evaluator.outcomes(log, claim.margin) for log in logs))
 
 
 def logging_policies(workspace: Workspace) -> Callable[[int], Runner]:
@@ -149,9 +146,8 @@ class RecentEpisodes:
         self.episodes: deque[Episode] = deque()
         self.steps = 0
         self._budget = steps
-        self._reader = _reader(
-            workspace, start_of_last(workspace.experience, _RECENT_SEGMENTS), version, in_start_order=False
-        )
+        since, horizon = workspace.recently(RECENT_SEGMENTS), workspace.settings.task.horizon
+        self._reader = workspace.reader(since=since, horizon=horizon, version=version, in_start_order=False)
 
     def update(self, until: float = np.inf) -> None:
         for episode in self._reader.poll():
@@ -162,31 +158,29 @@ class RecentEpisodes:
                 self.steps -= len(self.episodes.popleft())
 
 
-def _fresh(
-    workspace: Workspace, policy: Policy, trial: Trial, start: int, version: int | None
-) -> Generator[Log, None, None]:
+def _after(recorded: Array, batches: Iterable[Array]) -> Batches:
+    """Records that reached a shared store late could change the order, and have an episode count twice."""
+    for batch in batches:
+        again, before, recorded = batch[: len(recorded)], recorded[: len(batch)], recorded[len(batch) :]
+        if not np.allclose(again["return"], before["return"]) or (again["steps"] != before["steps"]).any():
+            raise SimulatorFault("The experience log no longer begins with the evidence that was recorded.")
+        yield batch[len(again) :]
+
+
+def _fresh(workspace: Workspace, policy: Policy, trial: Trial, version: int | None) -> Generator[Log, None, None]:
     """Episodes that began after the risk was spent: nothing that trained or screened the policy is among them."""
-    reader = _reader(workspace, trial.started_at, version, in_start_order=True)
     spaces, terms = policy.spec.spaces, workspace.settings.terms
+    since = trial.started_at + workspace.shared * workspace.settings.storage.lag_seconds  # clocks differ
+    reader = workspace.reader(since=since, horizon=terms.task.horizon, version=version, in_start_order=True)
     while True:
         episodes, steps = [], 0
         for episode in reader.poll():
-            if start:
-                start -= 1
-                continue
             episodes.append(episode)
             if (steps := steps + len(episode)) > 20_000:
                 yield Log.of(episodes, spaces, terms)
                 episodes, steps = [], 0
         yield Log.of(episodes, spaces, terms)
         time.sleep(_WAIT_SECONDS)
-
-
-def _reader(workspace: Workspace, since: float, version: int | None, in_start_order: bool) -> ExperienceReader:
-    server, horizon = workspace.settings.server, workspace.settings.task.horizon
-    return ExperienceReader(
-        workspace.experience, server, since=since, horizon=horizon, version=version, in_start_order=in_start_order
-    )
 
 
 def source_for(name: str, workspace: Workspace, shadow: Shadow) -> EvidenceSource:

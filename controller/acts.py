@@ -8,6 +8,8 @@ from spar.settings import Switch
 from spar.workspace import Workspace
 
 CONTROLLER = "controller"
+ANONYMOUS = "loopback"
+"""A caller of the API on this machine, while there are no tokens."""
 
 
 def operator() -> str:
@@ -32,13 +34,17 @@ def approve(workspace: Workspace, version: int, switch: Switch | None, reason: s
             from controller.ladder import next_rung  # imports ONNX, which a hard switch does without
 
             next_rung(workspace, candidate.replace(switch=switch, fallback=workspace.ledger.state().head.incumbent))
-    return commit(workspace, events.Approve(version, switch, reason), actor)
+    return commit(workspace, events.Approve(version, switch, reason, None if actor == ANONYMOUS else actor), actor)
 
 
-def rollback(workspace: Workspace, to: int | None, reason: str, actor: str) -> State:
+def rollback(workspace: Workspace, to: int | None, reason: str, actor: str, leaving: int | None = None) -> State:
+    return go_back(workspace, events.Rollback(to, reason, leaving), actor)
+
+
+def go_back(workspace: Workspace, event: events.Rollback | events.Alarm, actor: str) -> State:
     """Checks first that the policy to go back to is intact."""
-    event = events.Rollback(to, reason)
     state = workspace.ledger.state()
-    if change := decide(state, event, workspace.settings, 0):
-        workspace.policy(state.after(change).head.incumbent)
+    change = decide(state, event, workspace.settings, 0)
+    if change and (target := state.after(change).head.incumbent) != state.head.incumbent:
+        workspace.policy(target)
     return commit(workspace, event, actor)

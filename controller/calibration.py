@@ -5,6 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from certification.floor import MAX_EPISODES, Calibration, calibrate
+from certification.outcomes import NOTHING
 from certification.shadow import Shadow
 from certification.sources import source_for
 from controller.acts import commit
@@ -33,7 +34,7 @@ def calibrate_incumbent(
     state = commit(workspace, events.BeginCalibration(claim, seed_gap()), actor)
     trial = workspace.ledger.trial(state.head.trials)
     source = source_for(str(claim["source"]), workspace, shadow)
-    with closing(source.evidence(workspace.policy(trial.version), trial, 0)) as batches:
+    with closing(source.evidence(workspace.policy(trial.version), trial, NOTHING)) as batches:
         calibration = yield from calibrate(batches, trial.version, settings.task, trial.delta, settings.gate)
     calibration = calibration.replace(dataset_mean=dataset_mean)
     floor = calibration.floor(settings.gate) if set_floor else None

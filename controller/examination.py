@@ -18,9 +18,8 @@ from controller.calibration import calibrate_incumbent, latest_calibration, seed
 from controller.rules import events, floors
 from controller.rules.trials import Overtaken
 from spar.arrays import Array
-from spar.errors import SimulatorFault, SparError
+from spar.errors import SimulatorFault, SparError, Unavailable
 from spar.ledger import Stage, State, Version
-from spar.ledger.database import LedgerUnavailable
 from spar.settings import Settings
 from spar.workspace import Workspace
 
@@ -57,7 +56,7 @@ class Examiner:
         """Advance the candidate by one stage. Whatever goes wrong on the way, it does not pass."""
         try:
             yield from self._screen(version) if version.state is Stage.SCREENING else self._certify(version)
-        except (Overtaken, LedgerUnavailable):
+        except (Overtaken, Unavailable):
             raise
         except SparError as error:
             stage = Stage.INCONCLUSIVE if isinstance(error, SimulatorFault) else Stage.REFUSED
@@ -101,10 +100,8 @@ class Examiner:
         trial = ledger.trial(version.trial or 0)
         judge = Judge(Claim(**trial.claim))
         # After a crash, what was recorded stands, and the rest is drawn with the same seeds.
-        judge.add(np.frombuffer(ledger.evidence(trial.number), OUTCOME))
-        batches = self._source(judge.claim.source).evidence(
-            self._workspace.policy(version.number), trial, judge.episodes
-        )
+        judge.add(recorded := np.frombuffer(ledger.evidence(trial.number), OUTCOME))
+        batches = self._source(judge.claim.source).evidence(self._workspace.policy(version.number), trial, recorded)
 
         def record(taken: Array) -> None:
             if len(taken):

@@ -1,7 +1,6 @@
 """Making a workspace. It is built aside and moved into place, so a failure leaves nothing behind."""
 
 import secrets
-import tempfile
 import uuid
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from certification.shadow import Shadow
 from controller import terminal
 from controller.acts import commit, operator
 from controller.calibration import calibrate_incumbent
+from controller.installing import drafting, install, local, require_empty_storage, require_unused
 from controller.rules import events
 from spar import seeds
 from spar.datasets import Dataset, read_d4rl
@@ -21,16 +21,10 @@ from spar.settings import Settings
 from spar.simulator import spaces_of
 from spar.workspace import LEDGER_FILE, SETTINGS_FILE, Workspace
 
-_OWN_NAMES = (LEDGER_FILE, "policies")
-
-
-def require_unused(folder: Path, *also: str) -> None:
-    for taken in (folder / name for name in (*_OWN_NAMES, *also) if (folder / name).exists()):
-        raise BadInput(f"{taken} already exists. Name another folder with --dir.")
-
 
 def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspace:
     require_unused(folder)
+    require_empty_storage(folder, settings)
     if policy_file is None and settings.training.dataset is None:
         raise BadInput("Give a policy with --policy, or a data set to pretrain one with --dataset.")
     task = settings.task
@@ -52,14 +46,12 @@ def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspa
         if policy_file is None:
             policy, checkpoint = _pretrained(dataset, spaces, settings)
 
-    existing = next(place for place in (folder, *folder.parents) if place.exists())
-    with tempfile.TemporaryDirectory(dir=existing, prefix=".spar-") as draft:
+    with drafting(folder) as draft:
         origin = f"file {policy_file.name}" if policy_file else "pretraining"
-        _build(Path(draft), folder, settings, policy, origin, dataset.mean_return(task) if dataset else None)
+        _build(draft, folder, settings, policy, origin, dataset.mean_return(task) if dataset else None)
         if checkpoint:
-            write_durably(Workspace(Path(draft)).checkpoint, checkpoint)
-        _move(Path(draft), folder)
-    return Workspace(folder)
+            write_durably(Workspace(draft, settings).checkpoint, checkpoint)
+        return install(draft, folder)
 
 
 def _pretrained(dataset: Dataset, spaces: Spaces | None, settings: Settings) -> tuple[Policy, bytes]:
@@ -75,8 +67,7 @@ def _build(
     own = folder / SETTINGS_FILE
     (draft / SETTINGS_FILE).write_text(settings.merged_into(own) if own.exists() else settings.commented(), "utf-8")
     Ledger(draft / LEDGER_FILE).close()
-    workspace, actor = Workspace(draft), operator()
-    workspace.settings = settings
+    workspace, actor = local(draft, settings), operator()
     first_seed = seeds.EVIDENCE.start + secrets.randbelow(len(seeds.EVIDENCE))
     commit(workspace, events.Found(uuid.uuid4().hex, workspace.policies.put(policy), origin, first_seed), actor)
     if settings.gate.floor is not None:
@@ -86,13 +77,3 @@ def _build(
             counts = calibrate_incumbent(workspace, shadow, actor, set_floor=True, dataset_mean=dataset_mean)
             terminal.follow(counts, "Calibrating the floor", "episodes")
     workspace.ledger.close()
-
-
-def _move(draft: Path, folder: Path) -> None:
-    """The settings go last: until they are there, the folder is not a workspace."""
-    for path in sorted(
-        (path for path in draft.rglob("*") if path.is_file()), key=lambda path: path.name == SETTINGS_FILE
-    ):
-        target = folder / path.relative_to(draft)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)

@@ -5,22 +5,30 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from controller import acts
+from controller import acts, retention, traces, webhook
 from controller.acts import CONTROLLER, commit
+from controller.duties import Duty, doing
 from controller.examination import Examiner, Steps
 from controller.ladder import next_rung
-from controller.registry import mirroring
+from controller.monitor import Monitor
+from controller.registry import Registry
 from controller.rules import events, floors
 from controller.rules.candidates import ladder_under_way
 from controller.rules.trials import Overtaken
-from spar.errors import Refused, SparError
+from spar.errors import Refused, SparError, Unavailable
 from spar.ledger import Stage, State, Version
-from spar.ledger.database import LedgerUnavailable
 from spar.ledger.lease import Lease
 from spar.workspace import SETTINGS_FILE, Workspace
 
 log = logging.getLogger(__name__)
 IDLE_SECONDS = 0.1
+DUTIES = (
+    Duty("monitor", lambda workspace: Monitor(workspace).tick, 0.2, "Live returns are not being watched"),
+    Duty("mlflow", lambda workspace: Registry(workspace).sync, 0.2, "MLflow is behind the ledger, and will catch up"),
+    Duty("webhook", webhook.start, 0.2, "The webhook is behind the ledger, and will catch up"),
+    Duty("traces", traces.start, 0.5, "Traces are behind the ledger, and will catch up"),
+    Duty("retention", retention.start, 600, "Old experience is not being deleted"),
+)
 
 
 class Controller:
@@ -82,7 +90,7 @@ class Controller:
             for version in (version for version in waiting if version.number not in self._unswitchable):
                 try:
                     acts.approve(workspace, version.number, None, "Approved automatically.", CONTROLLER)
-                except LedgerUnavailable:
+                except Unavailable:
                     raise
                 except SparError as error:
                     if workspace.ledger.state().revision == state.revision:
@@ -96,7 +104,7 @@ class Controller:
         revision = self._workspace.ledger.state().revision
         try:
             step(version.number)
-        except LedgerUnavailable:
+        except Unavailable:
             raise
         except SparError as error:
             if self._workspace.ledger.state().revision == revision:
@@ -135,13 +143,14 @@ class Controller:
         self._examined = self._steps = None
 
 
-def control(workspace: Workspace, until: Callable[[], bool] = lambda: False) -> None:
+def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, page: str | None = None) -> None:
     """Run the controller whenever no other process does."""
     complaint = ""
+    announce = Duty("page", lambda _: workspace.ledger.note("page", page), 1, "The page's address is not noted")
     with (
         Lease(workspace.ledger, "controller") as lease,
         closing(Controller(workspace)) as controller,
-        mirroring(workspace, lease),
+        doing([*DUTIES, announce], workspace, lease),
     ):
         while not until():
             busy = False

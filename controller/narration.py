@@ -1,9 +1,13 @@
 """The audit log, told as it happens."""
 
-from collections.abc import Iterator
+import logging
+from contextlib import suppress
 
+from spar.errors import Unavailable
 from spar.ledger import Ledger
 from spar.ledger.audit import Event
+
+log = logging.getLogger(__name__)
 
 
 def sentence(event: Event) -> str:
@@ -11,6 +15,8 @@ def sentence(event: Event) -> str:
     what = kind.capitalize() if version is None else f"Version {version} {kind}"
     if event["kind"] == "risk_spent":
         return f"Version {version}: risk spent, {reason}"
+    if event["kind"] in ("halted", "rewards_missing"):
+        what = f"{'Alarm' if event['kind'] == 'halted' else 'Alert'} for version {version}"
     if event["kind"] == "rolled_back":
         what = f"Rolled back from version {version} to {event['deployed']}"
     return f"{what}: {reason}" if reason else what
@@ -26,5 +32,9 @@ class Narrator:
         self._told += len(events)
         return events
 
-    def news(self) -> Iterator[str]:
-        return map(sentence, self.events())
+    def log_news(self) -> None:
+        with suppress(Unavailable):  # the loop says so
+            for event in self.events():
+                fields = {key: event[key] for key in ("kind", "version", "deployed", "actor") if event[key] is not None}
+                alarming = event["actor"] == "monitor" or event["kind"] == "registry_drift"
+                log.log(logging.WARNING if alarming else logging.INFO, "%s", sentence(event), extra={"fields": fields})

@@ -1,99 +1,100 @@
-"""MLflow as a mirror of the ledger. It may lag or be down; nothing waits for it."""
+"""MLflow as a mirror of the ledger, and a way in for candidates. It may lag or be down; nothing waits for it."""
 
 import hashlib
 import json
 import logging
-import os
+import math
+import re
 import tempfile
-import threading
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from spar.errors import BadInput, first_line
-from spar.ledger import State, Version
-from spar.ledger.lease import Lease
+from controller import acts
+from controller.rules import events
+from controller.submitting import read, submit
+from controller.tracking import connect, tracking_uri
+from spar.errors import BadInput, Refused
+from spar.ledger import Stage, State, Version
 from spar.workspace import Workspace
 
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-
 log = logging.getLogger(__name__)
-CHAMPION = "champion"
+CHAMPION, CHALLENGER, ACTOR = "champion", "challenger", "mlflow"
 _CURVES = ("learner_return", "updates", "live_steps", "simulator_steps")
-_POLL_SECONDS, _RETRY_SECONDS, _LAST_SYNC_SECONDS = 0.2, 5, 20
-
-
-def tracking_uri(workspace: Workspace) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or workspace.settings.registry.uri or _embedded(workspace)
-
-
-def _embedded(workspace: Workspace) -> str:
-    return f"sqlite:///{workspace.folder / 'mlflow.db'}"
-
-
-def connect(workspace: Workspace) -> "MlflowClient":
-    # By default its client retries for minutes, and draws progress bars.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
-    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
-    import mlflow
-
-    uri = tracking_uri(workspace)
-    mlflow.set_tracking_uri(uri)  # `models:/` sources resolve through the global one
-    return mlflow.MlflowClient(uri)
-
-
-def download(workspace: Workspace, model_uri: str, folder: Path) -> Path:
-    """The ONNX file of a registered model."""
-    try:
-        connect(workspace)
-        import mlflow
-
-        root = Path(mlflow.artifacts.download_artifacts(model_uri, dst_path=str(folder)))
-        flavors = mlflow.models.Model.load(str(root)).flavors
-    except Exception as error:
-        raise BadInput(f"MLflow cannot give {model_uri}: {first_line(error)}") from None
-    if "onnx" not in flavors:
-        raise BadInput(f"{model_uri} is not an ONNX model. Its flavors are: {', '.join(flavors)}.")
-    return root / Path(flavors["onnx"]["data"]).name
+_LOOK_SECONDS = 1
 
 
 class Registry:
-    """Keeps no state of its own: each model version is tagged with the ledger row that it last mirrored."""
+    """Keeps no state of its own: tags in MLflow say which ledger row, and which `champion`, it last wrote."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._name = workspace, workspace.settings.registry.model
         self._client = connect(workspace)
         self._mirrored: dict[int, tuple[str, str, str]] = {}  # version → model version, run, row's hash
-        self._revision = 0
+        self._revision, self._looked_at, self._challenger = 0, -math.inf, ""
         self._curves: tuple[str, int] | None = None
         self._experiment = self._ensure_experiment()
         if not any(model.name == self._name for model in self._client.search_registered_models(self._named())):
             self._client.create_registered_model(self._name)
         identity, token = workspace.ledger.state().head.workspace, None
+        versions = workspace.ledger.state().versions
         while True:
             page = self._client.search_model_versions(f"tags.`spar.workspace` = '{identity}'", 1000, page_token=token)
             for found in (found for found in page if found.name == self._name):
-                row = found.tags.get("spar.row", "")
-                self._mirrored[int(found.tags["spar.version"])] = str(found.version), found.run_id or "", row
+                tags, number = found.tags, int(found.tags["spar.version"])
+                # A ledger from a backup gives again the numbers that were given after it.
+                if number in versions and versions[number].digest == tags["spar.digest"]:
+                    self._mirrored[number] = str(found.version), tags["spar.run"], tags.get("spar.row", "")
             if not (token := page.token):
                 break
 
     def sync(self) -> None:
         state = self._workspace.ledger.state()
-        if state.revision != self._revision:
-            self._mirror_versions(state)
-        self._mirror_curves(state)
-
-    def _mirror_versions(self, state: State) -> None:
+        changed = state.revision != self._revision
         self._mirror(state, state.incumbent)
-        self._client.set_registered_model_alias(self._name, CHAMPION, self._mirrored[state.head.incumbent][0])
-        for version in state.versions.values():
+        model = None
+        if changed or time.monotonic() > self._looked_at + _LOOK_SECONDS:
+            model, self._looked_at = self._client.get_registered_model(self._name), time.monotonic()
+            if ours := model.tags.get("spar.workspace", state.head.workspace) == state.head.workspace:
+                self._crown(state, model)
+        for version in state.versions.values() if changed else ():
             self._mirror(state, version)
         self._revision = state.revision
+        self._mirror_curves(state)
+        if model and not ours:
+            raise Refused(
+                f"The aliases of the model {self._name} belong to another workspace. Set registry.model, or to take "
+                "them over, delete the model's tag spar.workspace."
+            )
+        if model and str(model.aliases.get(CHALLENGER, self._challenger)) != self._challenger:
+            self._take_up(str(model.aliases[CHALLENGER]))
+
+    def _crown(self, state: State, model: Any) -> None:
+        wanted, found = self._mirrored[state.head.incumbent][0], str(model.aliases.get(CHAMPION, ""))
+        left_at = model.tags.get("spar.champion", "")
+        if found != wanted:
+            self._client.set_registered_model_alias(self._name, CHAMPION, wanted)
+        if found not in (wanted, left_at):
+            what = f"moved to model version {found}" if found else "deleted"
+            reason = f"The alias {CHAMPION} was {what} by hand. It is put back on model version {wanted}."
+            acts.commit(self._workspace, events.Alert("registry_drift", None, reason))
+        for key, value in {"spar.champion": wanted, "spar.workspace": state.head.workspace}.items():
+            if model.tags.get(key) != value:
+                self._client.set_registered_model_tag(self._name, key, value)
+
+    def _take_up(self, number: str) -> None:
+        """Once for each model version. One that cannot be a candidate is told why."""
+        if "spar.state" not in self._client.get_model_version(self._name, number).tags:
+            try:
+                version = submit(self._workspace, source := f"models:/{self._name}/{number}", ACTOR)
+                if version.origin != source:
+                    raise Refused(f"This policy is already a candidate, as version {version.number}.")
+            except (BadInput, Refused) as error:
+                log.warning("The %s, model version %s, is refused: %s", CHALLENGER, number, error)
+                self._tag(number, {"spar.reason": str(error)[:1000], "spar.state": Stage.REFUSED.value})
+        self._challenger = number
 
     def _mirror_curves(self, state: State) -> None:
         """The trainer's metrics, in a run of their own that is tagged with how far into their file it is."""
@@ -117,12 +118,11 @@ class Registry:
                 self._curves = run_id, file.tell()
 
     def _mirror(self, state: State, version: Version) -> None:
-        # In the ledger's order, so that in a fresh registry the numbers agree.
-        for earlier in range(len(self._mirrored) + 1, version.number + 1):
-            self._register(state, state.versions[earlier])
         if version.number not in self._mirrored:
-            self._register(state, version)
-        number, run, mirrored = self._mirrored[version.number]
+            # In the ledger's order, so that in a fresh registry the numbers agree.
+            for number in (*range(len(self._mirrored) + 1, version.number), version.number):
+                self._register(state, state.versions[number])
+        known_as, run, mirrored = self._mirrored[version.number]
         row = hashlib.sha256(version.model_dump_json().encode()).hexdigest()[:16]
         if row == mirrored:
             return
@@ -132,40 +132,42 @@ class Registry:
             tags |= {
                 f"spar.{key}": str(certificate[key]) for key in ("verdict", "lower_bound", "floor", "delta", "episodes")
             }
-            tags["spar.rule"] = str(version.rule)
-        for key, value in (tags | {"spar.row": row}).items():
+            tags |= {"spar.rule": str(version.rule), "spar.certificate": f"runs:/{run}/certificate.json"}
+        self._tag(known_as, tags | {"spar.row": row})
+        self._mirrored[version.number] = known_as, run, row
+
+    def _tag(self, number: str, tags: dict[str, str]) -> None:
+        for key, value in tags.items():
             self._client.set_model_version_tag(self._name, number, key, value)
-        self._mirrored[version.number] = number, run, row
 
     def _register(self, state: State, version: Version) -> None:
-        import mlflow.onnx
-        import onnx
-
         if version.number in self._mirrored:
             return
-        tags = {
-            "spar.workspace": state.head.workspace,
-            "spar.version": str(version.number),
-            "spar.digest": version.digest,
-        }
-        policy = self._workspace.policy(version.number)
+        tags = {"spar.version": str(version.number), "spar.digest": version.digest}
         run = self._client.create_run(self._experiment, tags=tags, run_name=f"version {version.number}").info
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model")
-            # By default it would infer requirements in a subprocess, and split the weights off.
-            mlflow.onnx.save_model(
-                onnx.load_from_string(policy.graph),
-                str(path),
-                pip_requirements=["onnxruntime"],
-                save_as_external_data=False,
-            )
-            (path / "policy.json").write_text(json.dumps(policy.spec.model_dump(mode="json"), indent=2))
-            self._client.log_artifacts(run.run_id, str(path), "model")
+        # A model version is known by the last tag, so that one must come last.
+        tags |= {"spar.run": run.run_id, "spar.workspace": state.head.workspace}
+        if number := self._users_own(version):
+            self._tag(number, tags)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                _save(self._workspace, version, Path(folder, "model"))
+                self._client.log_artifacts(run.run_id, str(Path(folder, "model")), "model")
+            source = f"{run.artifact_uri}/model"
+            made = self._client.create_model_version(self._name, source, run.run_id, tags, description=version.origin)
+            number = str(made.version)
         self._client.set_terminated(run.run_id)
-        made = self._client.create_model_version(
-            self._name, f"{run.artifact_uri}/model", run.run_id, tags=tags, description=version.origin
-        )
-        self._mirrored[version.number] = str(made.version), run.run_id, ""
+        self._mirrored[version.number] = number, run.run_id, ""
+
+    def _users_own(self, version: Version) -> str | None:
+        """The model version that it was submitted from, if that is still this policy and stands for no other."""
+        match = re.fullmatch(rf"models:/{re.escape(self._name)}/(\d+)", version.origin)
+        with suppress(BadInput):
+            if match and read(self._workspace, version.origin).digest == version.digest:
+                return (
+                    None if "spar.workspace" in self._client.get_model_version(self._name, match[1]).tags else match[1]
+                )
+        return None
 
     def _ensure_experiment(self) -> str:
         name = f"spar/{self._name}"
@@ -181,34 +183,15 @@ class Registry:
         return f"name = '{self._name}'"
 
 
-@contextmanager
-def mirroring(workspace: Workspace, lease: Lease) -> Iterator[None]:
-    """Mirror in the background while the lease is held, and once more on leaving."""
-    leaving = threading.Event()
+def _save(workspace: Workspace, version: Version, path: Path) -> None:
+    import mlflow.onnx
+    import onnx
 
-    def mirror() -> None:
-        registry, complaint, last = None, "", False
-        while not last:
-            last = leaving.wait(_RETRY_SECONDS if complaint else _POLL_SECONDS)
-            if last and complaint:
-                return
-            try:
-                registry = (registry or Registry(workspace)) if lease.held else None
-                if registry:
-                    registry.sync()
-                complaint = ""
-            except Exception as error:
-                if not complaint:
-                    log.warning("MLflow is behind the ledger, and will catch up: %s", first_line(error))
-                registry, complaint = None, first_line(error)
-
-    thread = threading.Thread(target=mirror, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        leaving.set()
-        thread.join(_LAST_SYNC_SECONDS)
+    policy = workspace.policy(version.number)
+    # By default it would infer requirements in a subprocess, and split the weights off.
+    model = onnx.load_from_string(policy.graph)
+    mlflow.onnx.save_model(model, str(path), pip_requirements=["onnxruntime"], save_as_external_data=False)
+    (path / "policy.json").write_text(json.dumps(policy.spec.model_dump(mode="json"), indent=2))
 
 
 def _rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:

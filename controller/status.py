@@ -4,6 +4,7 @@ from typing import Any
 
 from certification import risk
 from controller import terminal
+from controller.duties import TROUBLE
 from controller.rules import floors
 from controller.terminal import number
 from spar.ledger import OPEN, Stage, State, Version
@@ -16,8 +17,12 @@ _CLOSED_SHOWN = 20
 def status(workspace: Workspace) -> dict[str, Any]:
     state, settings = workspace.ledger.state(), workspace.settings
     head, floor, incumbent = state.head, state.floor, state.incumbent
-    others = [v for v in state.versions.values() if v.state not in (Stage.DEPLOYED, Stage.RETIRED)]
-    closed = [version for version in others if version.state not in OPEN][-_CLOSED_SHOWN:]
+    closed = state.versions.in_stage(set(Stage) - OPEN - {Stage.DEPLOYED, Stage.RETIRED}, _CLOSED_SHOWN)
+    running = roles_held(workspace.ledger)
+    notes = workspace.ledger.notes() if "controller" in running else {}
+    monitor = notes.get("monitor", {})
+    troubles = {key.removeprefix(TROUBLE): note for key, note in notes.items() if key.startswith(TROUBLE)}
+    monitor = monitor if monitor.get("version") == head.incumbent else None
     left = risk.left(head, settings.gate)
     calibration = floor.calibration if floor else None
     return {
@@ -37,8 +42,13 @@ def status(workspace: Workspace) -> dict[str, Any]:
             "trials": head.trials,
         },
         "candidates": [describe(v) for v in sorted([*closed, *state.candidates], key=lambda v: v.number)],
-        "running": roles_held(workspace.ledger),
-        "warnings": _warnings(state, workspace),
+        "halt": head.halt,
+        "alarms": head.alarms,
+        "monitor": monitor,
+        "running": running,
+        "page": notes.get("page"),
+        "troubles": troubles,
+        "warnings": [*_warnings(state, workspace, monitor), *troubles.values()],
     }
 
 
@@ -55,8 +65,34 @@ def describe(version: Version) -> dict[str, Any]:
         "source",
         "rung_of",
         "tau",
+        "approved_by",
     }
     return {"version": version.number} | version.model_dump(mode="json", include=shown)
+
+
+def verdict(state: str) -> str | None:
+    """As the submitter sees it: being refused in screening is a fail too. None while it is examined."""
+    match state:
+        case Stage.SCREENING | Stage.CERTIFYING:
+            return None
+        case Stage.REFUSED | Stage.FAILED | Stage.REJECTED | Stage.REVOKED:
+            return "fail"
+        case Stage.INCONCLUSIVE | Stage.STALE | Stage.CANCELLED:
+            return "inconclusive"
+    return "pass"
+
+
+def watching(report: dict[str, Any]) -> str:
+    """What the monitor makes of the deployed version."""
+    monitor = report["monitor"]
+    if "controller" not in report["running"]:
+        return "not watched: no controller is running"
+    if not monitor or monitor["mean"] is None:
+        return "no whole episode yet"
+    seen = f"{monitor['episodes']:,} episodes, lately averaging {number(monitor['mean'])}"
+    if monitor["level"] is None:
+        return f"{seen}; held to no level, as it was never calibrated"
+    return f"{seen}; held to {number(monitor['level'])}, and {monitor['suspicion']:.0%} of the way to an alarm"
 
 
 def show(report: dict[str, Any]) -> None:
@@ -78,6 +114,9 @@ def show(report: dict[str, Any]) -> None:
     if report["regime"]:
         lines.append(f"Regime    {report['regime']}: the data set averages {number(calibration['dataset_mean'])}")
     lines.append(f"Risk      {spending['left']:.3g} left of {spending['delta']:g}")
+    lines.append(f"Live      {watching(report)}")
+    if report["page"]:
+        lines.append(f"Page      {report['page']}")
     terminal.say(*lines, *(f"Note      {warning}" for warning in report["warnings"]))
     if report["candidates"]:
         terminal.say("")
@@ -97,10 +136,14 @@ def _regime(calibration: dict[str, Any] | None, workspace: Workspace) -> str | N
     return "superior" if gap > 0 else "inferior"
 
 
-def _warnings(state: State, workspace: Workspace) -> list[str]:
+def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None) -> list[str]:
     gate, floor, warnings = workspace.settings.gate, state.floor, []
     if state.head.paused:
-        warnings.append("Promotion is paused.")
+        warnings.append(state.head.halt or "Promotion is paused.")
+    if state.head.fell_back_to == state.head.incumbent and not state.head.halt:
+        warnings.append(f"An alarm rolled back to version {state.head.incumbent}. {state.incumbent.reason}")
+    if monitor and monitor["missing_rewards"]:
+        warnings.append(f"{monitor['missing_rewards']:,} live episodes lack a reward or an end, and count as the best.")
     if why := floors.mismatch(state, workspace.settings):
         warnings.append(why)
     if floor and (calibration := floor.calibration):
@@ -116,5 +159,8 @@ def _warnings(state: State, workspace: Workspace) -> list[str]:
         if version.state is Stage.CERTIFYING and version.source == "canary":
             warnings.append(f"Version {version.number} is a canary: it serves some episodes, and is not certified.")
         if version.state is Stage.AWAITING_APPROVAL and not version.rung_of:
-            warnings.append(f"Version {version.number} has passed. `spar approve {version.number}` deploys it.")
+            then = "deploys it" if workspace.settings.promotion.approvers == 1 else "by two operators deploys it"
+            if version.approved_by:
+                then = f"by another operator than {version.approved_by} deploys it"
+            warnings.append(f"Version {version.number} has passed. `spar approve {version.number}` {then}.")
     return warnings

@@ -1,57 +1,30 @@
-"""Submitting a policy from a file or from MLflow, and waiting for its verdict."""
+"""Submitting a policy from a file or from MLflow."""
 
 import tempfile
-from functools import partial
 from pathlib import Path
 
-from certification.outcomes import OUTCOME
-from controller import acts, registry, terminal
-from controller.loop import control
+from controller import acts, tracking
 from controller.rules import events, floors
 from spar.errors import Refused
 from spar.graphs import read_policy
-from spar.ledger import Stage, Version
+from spar.ledger import Version
+from spar.policy import Policy
 from spar.workspace import Workspace
 
 
-def submit(workspace: Workspace, source: str) -> Version:
-    """The policy takes its action limits from the incumbent, and its exploration from the settings."""
-    state = workspace.ledger.state()
-    read = partial(
-        read_policy, settings=workspace.settings.policy, spaces=workspace.policy(state.head.incumbent).spec.spaces
-    )
-    if source.startswith("models:/"):
-        with tempfile.TemporaryDirectory() as folder:
-            policy, origin = read(registry.download(workspace, source, Path(folder))), source
-    else:
-        policy, origin = read(Path(source)), f"file {Path(source).name}"
-    if why := floors.mismatch(acts.commit(workspace, events.SettingsRead(), acts.operator()), workspace.settings):
+def read(workspace: Workspace, source: str) -> Policy:
+    """It takes its action limits from the incumbent, and its exploration from the settings."""
+    spaces = workspace.policy(workspace.ledger.state().head.incumbent).spec.spaces
+    with tempfile.TemporaryDirectory() as folder:
+        path = tracking.download(workspace, source, Path(folder)) if source.startswith("models:/") else Path(source)
+        return read_policy(path, workspace.settings.policy, spaces)
+
+
+def submit(workspace: Workspace, source: str, actor: str, name: str | None = None) -> Version:
+    """`name` is what the file was called where it came from."""
+    policy = read(workspace, source)
+    origin = source if source.startswith("models:/") else f"file {name or Path(source).name}"
+    if why := floors.mismatch(acts.commit(workspace, events.SettingsRead(), actor), workspace.settings):
         raise Refused(why)
-    state = acts.commit(workspace, events.Submit(workspace.policies.put(policy), origin), acts.operator())
+    state = acts.commit(workspace, events.Submit(workspace.policies.put(policy), origin), actor)
     return next(version for version in state.candidates if version.digest == policy.digest)
-
-
-def wait_for_verdict(workspace: Workspace, number: int) -> Version:
-    """If no controller is running, this process does its work meanwhile."""
-    ledger = workspace.ledger
-    with terminal.progress(f"Examining version {number}", "episodes of evidence") as advance:
-
-        def decided() -> bool:
-            version = ledger.state().versions[number]
-            advance(ledger.evidence_size(version.trial) // OUTCOME.itemsize if version.trial else 0)
-            return verdict(version) is not None
-
-        control(workspace, until=decided)
-    return ledger.state().versions[number]
-
-
-def verdict(version: Version) -> str | None:
-    """As the submitter sees it: being refused in screening is a fail too. None while it is examined."""
-    match version.state:
-        case Stage.SCREENING | Stage.CERTIFYING:
-            return None
-        case Stage.REFUSED | Stage.FAILED | Stage.REJECTED | Stage.REVOKED:
-            return "fail"
-        case Stage.INCONCLUSIVE | Stage.STALE | Stage.CANCELLED:
-            return "inconclusive"
-    return "pass"

@@ -28,8 +28,11 @@ class _Child:
 class Supervisor:
     """Children share this process's group. One that dies is started again, after a growing pause."""
 
-    def __init__(self, folder: Path, port: int, train: bool, output: IO[bytes] | None = None) -> None:
-        commands = [["serve", "--port", str(port)], ["control"], *[["train"]] * train]
+    def __init__(
+        self, folder: Path, port: int, train: bool, output: IO[bytes] | None = None, operator_port: int | None = None
+    ) -> None:
+        control = ["control", "--port", str(operator_port)] if operator_port else ["control"]
+        commands = [["serve", "--port", str(port)], control, *[["train"]] * train]
         self._children = {command[0]: _Child([*command, "--dir", str(folder)]) for command in commands}
         self._output = output
 

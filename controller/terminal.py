@@ -1,7 +1,6 @@
 """What commands show. Results go to standard output; progress and notes go to standard error."""
 
 import json
-import logging
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -13,7 +12,9 @@ T = TypeVar("T")
 
 def plain(text: object) -> str:
     """Users' text with nothing in it that a terminal would obey."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def say(*lines: str) -> None:
@@ -28,6 +29,10 @@ def emit(content: object) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
+def tell(content: object, message: str, as_json: bool) -> None:
+    emit(content) if as_json else say(message)
+
+
 def number(value: float | None) -> str:
     if value is None:
         return "-"
@@ -38,19 +43,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     lines = [list(header), *([plain(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     say(*("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in lines))
-
-
-def start_logging(role: str, level: int = logging.INFO) -> None:
-    class Plain(logging.Formatter):
-        def formatMessage(self, record: logging.LogRecord) -> str:
-            return plain(super().formatMessage(record))
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(Plain(f"%(asctime)s {role:<7} %(message)s", "%H:%M:%S"))
-    for package in ("spar", "policy_server", "certification", "training", "controller"):
-        logging.getLogger(package).handlers = [handler]
-        logging.getLogger(package).setLevel(level)
-        logging.getLogger(package).propagate = False
 
 
 @contextmanager

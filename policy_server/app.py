@@ -1,8 +1,8 @@
 """The HTTP endpoints."""
 
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, nullcontext
 from itertools import repeat
 from typing import Any
 
@@ -16,6 +16,8 @@ from policy_server.front import Front
 from policy_server.messages import Act, ActBatch, Action, Actions, End, Ended, Rejection, Reward, Rewarded
 from policy_server.places import Places
 from policy_server.rewards import Rewards
+from policy_server.tracing import Tracing
+from spar import telemetry
 from spar.experience import ExperienceWriter
 from spar.workspace import Workspace
 
@@ -26,24 +28,32 @@ def create_app(workspace: Workspace, memory: int | None = None, draining: Callab
     """`memory` is the descriptor of what this worker shares with others."""
     settings, deployment = workspace.settings.server, Deployment(workspace)
     descriptor = shared.allocate() if memory is None else memory
-    common, experience = shared.Shared(descriptor), ExperienceWriter(workspace.experience)
+    common, experience = shared.Shared(descriptor), ExperienceWriter(workspace.outbox)
     counted, places = (
         metrics.Metrics(common.own_counts, common.all_counts),
         Places(common.table, settings.episode_timeout),
     )
     batcher = Batcher(Acting(deployment, places, experience, counted), deployment)
     rewards = Rewards(deployment, places, experience, counted, settings.reward_window)
+    tracing = Tracing(exporter) if (exporter := telemetry.exporter("traces")) else None
+
+    def families() -> Iterator[Any]:
+        return counted.families(deployment.view.incumbent.version, not deployment.problem)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         deployment.start()
-        yield
+        # The counts are those of all workers, so one of them exports.
+        with telemetry.exporting_metrics("serve", families) if common.row == 0 else nullcontext():
+            yield
+        if tracing:
+            tracing.close()
         deployment.stop()
         experience.close()
         os.close(descriptor)
 
     app = FastAPI(title="spar policy server", version="1", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
-    front = Front(app, settings.token.get_secret_value() if settings.token else None, counted)
+    front = Front(app, deployment, counted, tracing)
 
     @front.post("/v1/act", Action)
     async def act(request: Act) -> dict[str, Any]:
@@ -92,7 +102,7 @@ def create_app(workspace: Workspace, memory: int | None = None, draining: Callab
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def prometheus() -> Response:
         """For Prometheus, summed over the workers."""
-        return Response(counted.text(deployment.view.incumbent.version), media_type="text/plain; version=0.0.4")
+        return Response(telemetry.prometheus_text(families), media_type="text/plain; version=0.0.4")
 
     inference_protocol.add_endpoints(front, deployment, batcher, draining)
     return front

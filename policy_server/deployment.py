@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from spar.access import ACTING, Keys
 from spar.errors import SparError
 from spar.ledger import Stage, State
 from spar.runner import Runner
@@ -51,6 +52,7 @@ class Deployment:
         self._follower = threading.Thread(target=self._follow, daemon=True)
         state = workspace.ledger.state()
         self.view = View(state, self._served(state, state.head.incumbent), None)
+        self.keys = Keys(state, ACTING)
         self.problem: str | None = None
         """Why the view is behind the ledger, if it is."""
         self._seen = 0
@@ -75,6 +77,7 @@ class Deployment:
         state = self._workspace.ledger.state()
         if state.revision == self._seen:
             return
+        self.keys = Keys(state, ACTING)
         # A canary stops at once, even if the version that should follow cannot be loaded.
         try:
             incumbent = self._served(state, state.head.incumbent)

@@ -5,7 +5,6 @@ and serves the others, and this calls the same functions with bodies validated b
 """
 
 import re
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar, get_type_hints
@@ -16,8 +15,11 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
+from policy_server.deployment import Deployment
 from policy_server.messages import Problem, Rejection, Request
 from policy_server.metrics import Metrics
+from policy_server.tracing import Tracing
+from spar.access import is_local_caller
 from spar.record import explain
 
 _TENSORS = ("observation", "observations", "data")
@@ -29,6 +31,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 class _Post(NamedTuple):
     model: type[Request]
     handler: Callable[..., Awaitable[Any]]
+    route: str
 
 
 _Route = tuple[_Post, dict[str, str]]
@@ -36,9 +39,8 @@ _Route = tuple[_Post, dict[str, str]]
 
 
 class Front:
-    def __init__(self, app: FastAPI, token: str | None, counted: Metrics) -> None:
-        self.app, self._counted = app, counted
-        self._authorization = token and f"Bearer {token}".encode()
+    def __init__(self, app: FastAPI, deployment: Deployment, counted: Metrics, tracing: Tracing | None) -> None:
+        self.app, self._deployment, self._counted, self._tracing = app, deployment, counted, tracing
         self._exact: dict[str, _Route] = {}
         self._patterns: dict[re.Pattern[str], _Post] = {}
 
@@ -51,7 +53,7 @@ class Front:
             self.app.post(path, response_model=reply, responses={"4XX": {"model": problem}, 503: {"model": problem}})(
                 handler
             )
-            post = _Post(get_type_hints(handler)["request"], handler)
+            post = _Post(get_type_hints(handler)["request"], handler, path)
             pattern = re.sub(r"\{(\w+)(:path)?\}", lambda m: f"(?P<{m[1]}>{'.' if m[2] else '[^/]'}+)", path)
             if pattern == path:
                 self._exact[path] = post, {}
@@ -63,17 +65,19 @@ class Front:
 
     async def answer(self, path: str, headers: Headers, body: bytes | Rejection) -> bytes | Response:
         """To a POST. Bytes are the JSON of a success."""
-        began, status = time.perf_counter(), 200
+        began, status, route = time.perf_counter(), 200, ""
         try:
-            if self._authorization or b"origin" in headers:
+            if self._deployment.keys.required or b"origin" in headers:
                 self._admit(headers)
             if isinstance(body, Rejection):
                 raise body
-            (model, handler), arguments = self._exact.get(path) or self._matched(path)
+            (model, handler, route), arguments = self._exact.get(path) or self._matched(path)
             reply = await handler(request=model.parse(body, headers), **arguments)
         except (Rejection, ValidationError) as error:
             status = (reply := _refusal(error, path)).status_code
-        self._counted.answered(status, time.perf_counter() - began)
+        self._counted.answered(status, seconds := time.perf_counter() - began)
+        if self._tracing:
+            self._tracing.answered(route, headers, status, seconds)
         return reply if isinstance(reply, Response) else orjson.dumps(reply)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -95,19 +99,15 @@ class Front:
                 return post, match.groupdict()
         raise Rejection(404, "There is no such endpoint to post to. /docs lists them.")
 
-    def _admit(self, headers: dict[bytes, bytes]) -> None:
-        if self._authorization:
-            if not secrets.compare_digest(headers.get(b"authorization", b""), self._authorization):
-                raise Rejection(401, "Send the server's token.")
-        elif b"origin" in headers and not _is_own_page(headers):
+    def _admit(self, headers: Headers) -> None:
+        keys = self._deployment.keys
+        if keys.required:
+            if (token := keys.bearer(headers)) is None:
+                raise Rejection(401, "Send a token, as `Authorization: Bearer TOKEN`.")
+            if token.role == "viewer":
+                raise Rejection(403, "A viewer's token may not ask for actions.")
+        elif b"origin" in headers and not is_local_caller(headers):
             raise Rejection(403, "A web page from elsewhere may not call this server.")
-
-
-def _is_own_page(headers: dict[bytes, bytes]) -> bool:
-    """With no token, any page in a browser on this machine could otherwise post rewards."""
-    host = headers.get(b"host", b"")
-    local = re.fullmatch(rb"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", host)
-    return bool(local) and headers[b"origin"] == b"http://" + host
 
 
 def _refusal(error: Rejection | ValidationError, path: str) -> Response:

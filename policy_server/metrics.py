@@ -35,17 +35,13 @@ class Metrics:
     def total(self, which: int) -> float:
         return sum(self._everyone[which::COUNTS])
 
-    def text(self, version: int) -> bytes:
-        from prometheus_client import CollectorRegistry, Gauge, generate_latest
+    def families(self, version: int, following: bool) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-        registry = CollectorRegistry()
-        registry.register(self)
-        Gauge("spar_deployed_version", "The version that new episodes get.", registry=registry).set(version)
-        return generate_latest(registry)
-
-    def collect(self) -> Iterator[Any]:
-        from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
-
+        yield GaugeMetricFamily("spar_served_version", "The version that new episodes get.", version)
+        yield GaugeMetricFamily(
+            "spar_following", "1 if the server can read the ledger and load its version.", following
+        )
         for which, (name, meaning) in enumerate(_COUNTERS.items()):
             yield CounterMetricFamily(name, meaning, self.total(which))
         requests = CounterMetricFamily("spar_requests", "POST requests, by status.", labels=["status"])

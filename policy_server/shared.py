@@ -26,7 +26,7 @@ class Shared:
         memory = memoryview(mmap.mmap(descriptor, 0))
         self.table, self.all_counts = memory[:TABLE_BYTES], memory[TABLE_BYTES:].cast("d")
         # A lock ends with its process, so a worker that replaces a dead one goes on with its counts.
-        row = next(row for row in count() if _claim(descriptor, row))
+        self.row = row = next(row for row in count() if _claim(descriptor, row))
         self.own_counts = self.all_counts[row * COUNTS : (row + 1) * COUNTS]
 
 

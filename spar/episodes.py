@@ -20,6 +20,8 @@ class Episode:
     """Whether it reached a terminal state, as opposed to running out of time."""
     whole: bool = True
     """False if it was cut off, abandoned, or passed from one version to another."""
+    faulted: bool = False
+    """Whether a live episode ended because the policy gave no usable action."""
     log_probs: Array | None = None
     masks: Array | None = None
     """The discrete actions that were allowed at each step, if any step had a mask."""

@@ -19,6 +19,10 @@ class BadInput(SparError, ValueError):
     exit_code = 2
 
 
+class Unavailable(SparError):
+    """The ledger, a store or a remote controller cannot be used just now. It says nothing of any policy."""
+
+
 class SimulatorFault(SparError):
     """The simulator crashed, hung or returned nonsense, so nothing can be concluded."""
 

@@ -21,17 +21,21 @@ SAMPLES = "it samples inside its graph, so its actions have no propensity"
 _EXPLORATIONS = {"action": ("gaussian",), "logits": ("epsilon_greedy", "softmax"), "index": ("epsilon_greedy",)}
 
 
-def read_policy(path: Path, settings: PolicySettings, spaces: Spaces | None = None) -> Policy:
-    """The policy in an ONNX file. Without `spaces`, the graph's own shapes stand for the task's."""
+def read_graph(path: Path) -> bytes:
     if not path.is_file():
         raise BadInput(f"There is no policy file {path}.")
     if path.stat().st_size > MAX_GRAPH_BYTES:
         raise BadInput(f"{path} is over the limit of 1 GiB for a policy.")
     try:
         # Loading pulls in weights from a second file, so that the digest covers them.
-        graph = onnx.load(path, format="protobuf").SerializeToString()
+        return bytes(onnx.load(path, format="protobuf").SerializeToString())
     except Exception as error:
         raise BadInput(f"{path} is not a readable ONNX model: {first_line(error)}") from None
+
+
+def read_policy(path: Path, settings: PolicySettings, spaces: Spaces | None = None) -> Policy:
+    """The policy in an ONNX file. Without `spaces`, the graph's own shapes stand for the task's."""
+    graph = read_graph(path)
     try:
         policy = make_policy(graph, settings, spaces)
     except (BadInput, PolicyFault) as error:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +13,9 @@ from spar.errors import BadInput
 from spar.files import write_durably
 from spar.record import Record
 from spar.settings import ExplorationKind
+from spar.store import Store
+
+log = logging.getLogger(__name__)
 
 Parts = tuple[tuple[str, tuple[int, ...]], ...]
 """The name and shape of each part of a vector, in order."""
@@ -65,6 +70,11 @@ class Policy:
         spec = self.spec.model_dump(mode="json", exclude_defaults=True) | {"format": self.spec.format}
         return hashlib.sha256(json.dumps(spec, sort_keys=True).encode() + b"\n" + self.graph).hexdigest()
 
+    @property
+    def spare(self) -> tuple[str, bytes]:
+        """The name and content of its copy in one file."""
+        return _spare(self.digest), self.spec.model_dump_json().encode() + b"\n" + self.graph
+
     def exploring(self, kind: ExplorationKind, scale: float) -> Self:
         return type(self)(self.graph, self.spec.replace(exploration=kind, exploration_scale=scale))
 
@@ -86,14 +96,34 @@ class Policy:
 
 
 class PolicyStore:
-    """Policies by digest, so that serving and rollback need no registry."""
+    """Policies by digest, so that serving and rollback need no registry.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    Each has a spare copy in one file, from which a missing or damaged policy is made again. With a shared
+    store the spare lies there, and that is how a policy reaches other machines.
+    """
+
+    def __init__(self, folder: Path, store: Store) -> None:
+        self._folder, self._store = folder, store
 
     def put(self, policy: Policy) -> str:
+        self._store.put(*policy.spare)
         policy.save(self._folder / policy.digest)
         return policy.digest
 
     def get(self, digest: str) -> Policy:
-        return Policy.load(self._folder / digest, digest)
+        try:
+            return Policy.load(self._folder / digest, digest)
+        except BadInput as error:
+            with suppress(FileNotFoundError, ValueError):
+                spec, _, graph = self._store.get(_spare(digest)).partition(b"\n")
+                if (policy := Policy(graph, Spec.model_validate_json(spec))).digest == digest:
+                    if (self._folder / digest / "policy.json").exists():
+                        log.warning("%s Its spare copy takes its place.", error)
+                    with suppress(OSError):
+                        policy.save(self._folder / digest)
+                    return policy
+            raise
+
+
+def _spare(digest: str) -> str:
+    return f"spares/{digest}.v1"

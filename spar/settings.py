@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from spar.errors import BadInput
@@ -66,6 +66,8 @@ class GateSettings(Record):
     """How long a calibration may draw episodes."""
     workers: int | None = Field(None, ge=1, le=256)
     """Processes for shadow rollouts. Unset: one for each core, up to 8."""
+    ray_address: str | None = None
+    """Run those processes on the Ray cluster at this address, such as `auto` or `ray://HOST:10001`."""
     simulators_per_worker: int = Field(16, ge=1, le=1024)
     """Episodes that a worker runs side by side. Use 1 for a simulator that cannot share a process."""
     episode_seconds: float = Field(60, gt=0)
@@ -92,6 +94,8 @@ class PromotionSettings(Record):
 
     approval: Literal["operator", "automatic"] = "operator"
     """Who approves it."""
+    approvers: int = Field(1, ge=1, le=2)
+    """How many different operators must approve it."""
     switch: Switch = "hard"
     """At once, or by a ladder of mixed policies that are each certified."""
     rungs: tuple[Annotated[float, Field(gt=0, le=1)], ...] = (0.25, 0.5, 1.0)
@@ -106,16 +110,69 @@ class PromotionSettings(Record):
             raise ValueError("rungs must rise, and end at 1")
         return rungs
 
+    @model_validator(mode="after")
+    def _approvers_are_people(self) -> Self:
+        if self.approvers > 1 and self.approval == "automatic":
+            raise ValueError("automatic approval rules out two approvers")
+        return self
+
+
+class MonitorSettings(Record):
+    """The watch on the deployed version's live returns."""
+
+    rollback: bool = True
+    """Whether an alarm rolls back. If not, it only pauses promotion and alerts."""
+    false_alarm_episodes: int | None = Field(None, ge=10)
+    """A version at its floor averages at least this many for each false alarm. Unset: 20,000, or 10⁹ at horizon 1."""
+    tripwire: int | None = Field(None, ge=1)
+    """This many bad episodes in a row raise an alarm at once."""
+    tripwire_under: float | None = None
+    """An episode is bad if it returns less than this. Unset, if it ends in a terminal state, such as a fall."""
+    reset_trainer: bool = True
+    """Whether each alarm makes the trainer start afresh from the incumbent."""
+
+
+class OperatorSettings(Record):
+    """The controller's API, page and webhook."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Any other than loopback needs a viewer or operator token."""
+    port: int | None = Field(None, ge=1, le=65535)
+    """Unset: 8400, or any free port if that is taken. `spar status` shows it."""
+    webhook: SecretStr | None = None
+    """A URL that is told of waiting approvals, promotions, rollbacks and alarms."""
+    webhook_secret: SecretStr | None = Field(None, min_length=16)
+    """The key that signs each call. Prefer the variable SPAR_OPERATOR__WEBHOOK_SECRET to this file."""
+
+    @model_validator(mode="after")
+    def _webhook_is_signed(self) -> Self:
+        if self.webhook and not self.webhook.get_secret_value().startswith(("http://", "https://")):
+            raise ValueError("webhook must begin with http:// or https://")
+        if self.webhook and not self.webhook_secret:
+            raise ValueError("a webhook needs a webhook_secret")
+        return self
+
+
+class StorageSettings(Record):
+    """Where state lies, when several machines share it."""
+
+    ledger: SecretStr | None = None
+    """A postgresql:// URL. Unset, the ledger is SQLite in the workspace. Prefer the variable SPAR_STORAGE__LEDGER."""
+    files: str | None = None
+    """A shared folder, or s3://BUCKET/PREFIX, for policies and experience. Unset, they are in the workspace."""
+    lag_seconds: float = Field(5, ge=0)
+    """With `files`: the most that a step takes to reach the store, plus the most that two machines' clocks differ."""
+    retention_days: float | None = Field(None, gt=0)
+    """Experience that is older is deleted, unless an open trial needs it. Unset, all is kept."""
+
 
 class ServerSettings(Record):
     """The policy server."""
 
     host: str = "127.0.0.1"
-    """The address to listen on. Any other than loopback needs a token."""
+    """The address to listen on. Any other than loopback needs a client token."""
     port: int = Field(8000, ge=1, le=65535)
     """The port to listen on."""
-    token: SecretStr | None = Field(None, min_length=16)
-    """The bearer token that clients must send. Prefer the variable SPAR_SERVER__TOKEN to this file."""
     episode_timeout: float = Field(600, gt=0)
     """Seconds of silence after which an episode counts as abandoned."""
     reward_window: float = Field(60, ge=0)
@@ -185,9 +242,12 @@ class Settings(Record):
     gate: GateSettings = GateSettings()
     requirements: Requirements = Requirements()
     promotion: PromotionSettings = PromotionSettings()
+    monitor: MonitorSettings = MonitorSettings()
     server: ServerSettings = ServerSettings()
+    operator: OperatorSettings = OperatorSettings()
     training: TrainingSettings = TrainingSettings()
     registry: RegistrySettings = RegistrySettings()
+    storage: StorageSettings = StorageSettings()
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -11,10 +11,12 @@ from pathlib import Path
 import httpx
 from fastapi.testclient import TestClient
 
-from controller import submitting
+from controller import acts, submitting
 from controller.founding import found
 from controller.loop import Controller
+from controller.rules import events
 from policy_server.app import create_app
+from spar.access import hashed
 from spar.experience import ExperienceReader
 from spar.graphs import make_policy
 from spar.settings import PolicySettings, ServerSettings, Settings
@@ -47,7 +49,23 @@ def edit(workspace, **sections):
 
 
 def offer(workspace, model):
-    return submitting.submit(workspace, str(tasks.save(model, workspace.folder / "offer.onnx"))).number
+    return submitting.submit(workspace, str(tasks.save(model, workspace.folder / "offer.onnx")), "test").number
+
+
+def promote(workspace, gain=0.9):
+    number = offer(workspace, tasks.linear(gain))
+    settle(workspace)
+    acts.approve(workspace, number, None, "", "test")
+    return number
+
+
+def token(workspace, name, role):
+    acts.commit(workspace, events.IssueToken(name, role, hashed(f"secret-of-{name}".encode())), "test")
+    return {"authorization": f"Bearer secret-of-{name}"}
+
+
+def kinds(workspace):
+    return [event["kind"] for event in workspace.ledger.events()]
 
 
 def version(workspace, number):
@@ -131,4 +149,12 @@ def serving(folder, command="serve", *flags, **options):
     with running(command, "--dir", folder, "--port", port, *flags, **options) as process:
         url = f"http://127.0.0.1:{port}"
         eventually(lambda: answers(f"{url}/readyz"))
+        yield process, url
+
+
+@contextmanager
+def controlling(folder, **options):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with running("control", "--dir", folder, "--port", port, **options) as process:
+        eventually(lambda: answers(f"{url}/healthz"))
         yield process, url

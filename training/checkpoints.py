@@ -34,6 +34,8 @@ class Progress(Record):
     """The experience that `earned` has counted."""
     explored_before: int = 0
     """Simulator steps taken before `parent` was the incumbent."""
+    alarms: int = 0
+    """The monitor's alarms that it has answered."""
 
 
 def encode(learner: Learner, progress: Progress) -> bytes:

@@ -11,7 +11,6 @@ from spar import seeds
 from spar.datasets import read_d4rl, write_d4rl
 from spar.episodes import Episode
 from spar.errors import SimulatorFault
-from spar.experience import ExperienceReader
 from spar.policy import Policy, Spaces
 from spar.runner import Runner
 from spar.simulator import Player, Simulators
@@ -42,9 +41,7 @@ class Feed:
         self._simulators = Simulators(task, workspace.folder) if exploring else None
         self._unsaved: list[Episode] = []
         one_step = task.horizon == 1  # longer episodes teach beyond their horizon too
-        self._experience = ExperienceReader(
-            workspace.experience, settings.server, horizon=1 if one_step else None, in_start_order=False
-        )
+        self._experience = workspace.reader(horizon=1 if one_step else None, in_start_order=False)
         self._worst_reward = (task.reward_range or (task.return_range if one_step else None) or [np.nan])[0]
         if workspace.dataset:
             dataset = read_d4rl(workspace.dataset, task.horizon)

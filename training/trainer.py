@@ -8,7 +8,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from spar.errors import Refused, first_line
+from spar.errors import Refused, Unavailable, first_line
 from spar.files import write_durably
 from spar.ledger import Stage, State
 from spar.ledger.lease import Lease
@@ -36,6 +36,7 @@ STALLED_CANDIDATES = {"lora": 4, "none": 16, "full": 32}
 """How many candidates in a row must be turned down under each reset before `auto` takes the next."""
 _TURNED_DOWN = (Stage.REFUSED, Stage.FAILED, Stage.INCONCLUSIVE)
 _TICK_UPDATES = 200
+_RETRY_SECONDS = 5
 
 
 def train(workspace: Workspace) -> None:
@@ -43,22 +44,26 @@ def train(workspace: Workspace) -> None:
     with Lease(workspace.ledger, ORIGIN) as lease:
         trainer = None
         while True:
-            trainer = (trainer or Trainer(workspace)) if lease.held else None
-            if not (trainer and trainer.tick()):
-                time.sleep(0.2)
+            try:
+                trainer = (trainer or Trainer(workspace)) if lease.held else None
+                if not (trainer and trainer.tick()):
+                    time.sleep(0.2)
+            except (Unavailable, OSError) as error:
+                log.warning("Training waits: %s", error)
+                time.sleep(_RETRY_SECONDS)
 
 
 class Trainer:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._settings = workspace, workspace.settings.training
         self._recipe, self._device = Recipe.of(self._settings), configure_torch(self._settings)
-        incumbent = workspace.ledger.state().incumbent
+        incumbent = (state := workspace.ledger.state()).incumbent
         policy = workspace.policy(incumbent.number)
         require_trainable(policy)
         self._replay = Replay(policy.spec.spaces, self._recipe, self._settings.replay_megabytes, self._device)
         self.feed = Feed(workspace, policy.spec.spaces, self._replay, self._recipe)
         self.feed.poll()
-        self.progress = Progress(parent=incumbent.number, base=incumbent.digest)
+        self.progress = Progress(parent=incumbent.number, base=incumbent.digest, alarms=state.head.alarms)
         self.learner: Learner | None = None
         self._checkpoint_at = 0
         if workspace.checkpoint.exists() and len(self._replay):
@@ -89,6 +94,9 @@ class Trainer:
             self.progress = progress.replace(
                 parent=incumbent.number, stalled_since=len(state.versions), explored_before=self.feed.simulator_steps
             )
+        if state.head.alarms != progress.alarms:
+            self.progress = self.progress.replace(alarms=state.head.alarms, explored_before=self.feed.simulator_steps)
+            learner = None if self._workspace.settings.monitor.reset_trainer else learner
         if learner is None or (moved and not (ours and state.may_serve(progress.parent))):
             return self._start()
         if moved:

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from controller import terminal
-from controller.commands import audit, gate, operate, run, setup
+from controller.commands import audit, gate, operate, run, setup, upkeep
 from spar.errors import BadInput, SparError
 
 app = typer.Typer(
@@ -16,9 +16,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (setup, run, operate, gate):
+for module in (setup, run, operate, gate, upkeep):
     app.add_typer(module.app)
 app.add_typer(audit.app, name="audit")
+app.add_typer(upkeep.tokens, name="token")
 
 
 def main() -> None:

@@ -1,18 +1,29 @@
 """Reading and checking the audit log."""
 
+import csv
 import json
+import re
 import sys
+from collections.abc import Iterable
+from contextlib import nullcontext
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import typer
 from typer import Option
 
 from controller import terminal
-from controller.commands import options
-from spar.errors import BadInput, Refused
+from controller.commands.options import HERE, Controller, Dir, Json, desk_at
+from spar.errors import Refused
 
 app = typer.Typer(help="Read, check and export the audit log.", no_args_is_help=True)
+_SHOWN = 1000
+
+
+class Format(StrEnum):
+    jsonl = "jsonl"
+    csv = "csv"
 
 
 @app.command()
@@ -20,15 +31,22 @@ def show(
     at: Annotated[
         str | None, Option(metavar="TIME", help="Only say which version was deployed at this ISO time.")
     ] = None,
-    folder: options.Dir = options.HERE,
-    as_json: options.Json = False,
+    last: Annotated[
+        int | None, Option(min=1, help="Only the latest events. [default: 1000, or with --json all]")
+    ] = None,
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
 ) -> None:
     """List the events, each with the version that was deployed after it."""
-    events = [_brief(event) for event in options.workspace_in(folder).ledger.events()]
+    desk = desk_at(folder, controller)
     if at is not None:
-        return _show_deployed(events, at, as_json)
+        then = desk.deployed_at(at)
+        what = f"version {then['deployed']}" if then["deployed"] else "nothing"
+        return terminal.tell(then, f"At {then['time']}, {what} was deployed.", as_json)
+    events = desk.events(0 if as_json and not last else max(desk.revision() - (last or _SHOWN), 0))
     if as_json:
-        return terminal.emit(events)
+        return terminal.emit([{key: e[key] for key in e if key not in ("writes", "previous_hash")} for e in events])
     rows = [
         (
             e["id"],
@@ -45,46 +63,51 @@ def show(
 
 
 @app.command()
-def verify(folder: options.Dir = options.HERE, as_json: options.Json = False) -> None:
+def verify(
+    head: Annotated[
+        str | None, Option(metavar="HASH", help="The last hash of an earlier check: it must be there.")
+    ] = None,
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
+) -> None:
     """Check the hash chain, and that the ledger holds just what the log wrote."""
-    try:
-        last = options.workspace_in(folder).ledger.verify()
-    except Refused as error:
-        if as_json:
-            terminal.emit({"ok": False, "problem": str(error)})
-        raise
+    result = desk_at(folder, controller).verify(head)
     if as_json:
-        return terminal.emit({"ok": True, "events": last["id"], "head": last["hash"]})
-    return terminal.say(f"All {last['id']:,} events are intact. The last hash is {last['hash']}.")
+        terminal.emit(result)
+    if not result["ok"]:
+        raise Refused(result["problem"])
+    if not as_json:
+        terminal.say(f"All {result['events']:,} events are intact. The last hash is {result['head']}.")
 
 
 @app.command()
 def export(
     out: Annotated[Path | None, Option(help="A new file. [default: standard output]")] = None,
-    folder: options.Dir = options.HERE,
+    form: Annotated[Format | None, Option("--format", help="[default: csv if --out ends so, else jsonl]")] = None,
+    folder: Dir = HERE,
+    controller: Controller = None,
     as_json: Annotated[bool, Option("--json", help="One JSON array, not a line for each event.")] = False,
 ) -> None:
-    """Write every event in full, hashes included, as JSON lines."""
-    from contextlib import nullcontext
+    """Write every event in full, hashes included."""
+    desk = desk_at(folder, controller)
+    desk.revision()  # so that a refusal leaves no empty file
+    events: Iterable[Any] = desk.events()
+    with out.open("x", encoding="utf-8", newline="") if out else nullcontext(sys.stdout) as file:
+        if form is Format.csv or (form is None and out and out.suffix.lower() == ".csv"):
+            _write_csv(events, file)
+        else:
+            file.writelines(json.dumps(item) + "\n" for item in ([list(events)] if as_json else events))
 
-    events = options.workspace_in(folder).ledger.events()
-    with out.open("x") if out else nullcontext(sys.stdout) as file:
-        file.writelines(json.dumps(item) + "\n" for item in ([list(events)] if as_json else events))
+
+def _write_csv(events: Iterable[dict[str, Any]], file: IO[str]) -> None:
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    for event in events:
+        if event["id"] == 1:
+            writer.writerow(event)
+        writer.writerow(_inert(value) if isinstance(value, str) else value for value in event.values())
 
 
-def _brief(event: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in event.items() if key not in ("writes", "previous_hash")}
-
-
-def _show_deployed(events: list[dict[str, Any]], at: str, as_json: bool) -> None:
-    from datetime import UTC, datetime
-
-    try:
-        moment = datetime.fromisoformat(at)
-    except ValueError:
-        raise BadInput(f"{at!r} is not a time such as 2027-01-31T14:05:00Z.") from None
-    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)  # as the log's own times are shown
-    version = next((e["deployed"] for e in reversed(events) if datetime.fromisoformat(e["time"]) <= moment), None)
-    if as_json:
-        return terminal.emit({"time": moment.isoformat(), "deployed": version})
-    return terminal.say(f"At {moment.isoformat()}, {f'version {version}' if version else 'nothing'} was deployed.")
+def _inert(text: str) -> str:
+    """Nothing that a terminal obeys, or that a spreadsheet takes for a formula, even one that splits at semicolons."""
+    return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", terminal.plain(text))

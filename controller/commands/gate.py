@@ -60,6 +60,7 @@ class Question:
     logging_exploration: options.Exploration = None
     fit_logs: Annotated[Path | None, Option(help="Other logs, for its value model. [default: the first fifth]")] = None
     workers: Annotated[int | None, Option(help="Simulator processes. [default: one for each core, up to 8]")] = None
+    ray_address: Annotated[str | None, Option("--ray", metavar="ADDRESS", help="Run them on a Ray cluster.")] = None
     episode_seconds: Annotated[float | None, Option(help="When a simulator counts as hung. [default: 60]")] = None
     as_json: options.Json = False
 
@@ -70,7 +71,7 @@ class Question:
         event, rate = self.bad_event or (None, None)
         contexts = self.context and dict(text.rpartition("=")[::2] for text in self.context)
         task = ("env", "return_range", "reward_range", "horizon", "gamma")
-        gate = ("floor", "delta", "max_episodes", "bound", "workers", "episode_seconds")
+        gate = ("floor", "delta", "max_episodes", "bound", "workers", "ray_address", "episode_seconds")
         flags = {
             "task": {name: getattr(self, name) for name in task},
             "gate": {name: getattr(self, name) for name in gate},

@@ -1,19 +1,19 @@
-"""An operator's commands. Each commits to the ledger itself, so none needs MLflow or the controller."""
+"""An operator's commands. In a workspace each commits to the ledger itself, so none needs MLflow or the controller."""
 
+import time
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from controller import terminal
-from controller.commands import options
+from controller import logs, terminal
+from controller.commands.options import EXIT_CODES, HERE, Controller, Dir, Json, Reason, VersionNumber, desk_at
 
 if TYPE_CHECKING:
-    from controller.rules import Event
-    from spar.ledger import State
-    from spar.settings import Switch
+    from controller.desk import Desk
+    from controller.remote import RemoteDesk
 
 app = typer.Typer()
 
@@ -28,124 +28,145 @@ class SwitchName(StrEnum):
 def submit(
     source: Annotated[str, Argument(metavar="FILE|models:/name/version")],
     wait: Annotated[bool, Option("--wait", help="Wait for the verdict, and exit with it.")] = False,
-    folder: options.Dir = options.HERE,
-    as_json: options.Json = False,
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
 ) -> None:
     """Register a policy as a candidate."""
-    from controller import status, submitting
+    from controller import status
     from controller.commands.run import stop_on_signals
 
     stop_on_signals()
-    workspace = options.workspace_in(folder)
-    version = submitting.submit(workspace, source)
+    desk = desk_at(folder, controller)
+    version = desk.submit(source)
     if wait:
-        terminal.start_logging("control")
-        version = submitting.wait_for_verdict(workspace, version.number)
-    verdict = submitting.verdict(version)
+        version = _wait_for_verdict(desk, version["version"])
+    verdict = status.verdict(version["state"])
     if as_json:
-        terminal.emit(status.describe(version) | {"verdict": verdict})
+        terminal.emit(version | {"verdict": verdict})
     else:
-        terminal.say(f"Version {version.number} is {version.state.replace('_', ' ')}. {version.reason}".strip())
-        if version.verdict == "pass":
-            bound, floor = terminal.number(version.lower_bound), terminal.number(version.floor)
+        terminal.say(f"Version {version['version']} is {_stage(version)}. {version['reason']}".strip())
+        if version["verdict"] == "pass":
+            bound, floor = terminal.number(version["lower_bound"]), terminal.number(version["floor"])
             terminal.say(f"Its lower bound is {bound}, against a floor of {floor}.")
-    raise typer.Exit(options.EXIT_CODES[verdict] if wait and verdict else 0)
+    raise typer.Exit(EXIT_CODES[verdict] if wait and verdict else 0)
+
+
+def _wait_for_verdict(desk: "Desk | RemoteDesk", number: int) -> dict[str, Any]:
+    """In a workspace where no controller is running, this process does its work meanwhile."""
+    from controller import status
+    from controller.desk import Desk
+
+    with terminal.progress(f"Examining version {number}", "episodes of evidence") as advance:
+
+        def decided() -> bool:
+            advance((version := desk.version(number))["episodes"])
+            return status.verdict(version["state"]) is not None
+
+        if isinstance(desk, Desk):
+            from controller.loop import control
+
+            logs.start("control")
+            control(desk.workspace, until=decided)
+        while not decided():
+            time.sleep(0.3)
+    return desk.version(number)
 
 
 @app.command()
-def status(folder: options.Dir = options.HERE, as_json: options.Json = False) -> None:
-    """Show what is deployed, the floor, the risk left and the candidates."""
-    from controller import status
+def status(folder: Dir = HERE, controller: Controller = None, as_json: Json = False) -> None:
+    """Show what is deployed, its live returns, the floor, the risk left and the candidates."""
+    report = desk_at(folder, controller).status()
+    if as_json:
+        return terminal.emit(report)
+    from controller.status import show
 
-    (terminal.emit if as_json else status.show)(status.status(options.workspace_in(folder)))
+    return show(report)
+
+
+@app.command()
+def report(
+    out: Annotated[Path, Option(help="The file to write.")] = Path("spar-report.html"),
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
+) -> None:
+    """Write the operator's page as one HTML file."""
+    from controller import page
+
+    out.write_text(page.report(desk_at(folder, controller).overview()), encoding="utf-8")
+    terminal.tell({"file": str(out)}, f"Wrote {out}.", as_json)
 
 
 @app.command()
 def approve(
-    version: options.VersionNumber,
+    version: VersionNumber,
     switch: Annotated[SwitchName | None, Option(help="[default: promotion.switch, hard]")] = None,
-    reason: options.Reason = "",
-    folder: options.Dir = options.HERE,
-    as_json: options.Json = False,
+    reason: Reason = "",
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
 ) -> None:
     """Deploy a candidate that has passed."""
-    from controller import acts
-
-    chosen = cast("Switch | None", switch and switch.value)
-    state = acts.approve(options.workspace_in(folder), version, chosen, reason, acts.operator())
-    done = "is deployed." if state.head.incumbent == version else "is approved. The controller climbs its ladder."
-    _report(state, version, f"Version {version} {done}", as_json)
+    result = desk_at(folder, controller).act("approve", version=version, switch=switch and switch.value, reason=reason)
+    done = {
+        "deployed": "is deployed.",
+        "switching": "is approved. The controller climbs its ladder.",
+        "awaiting_approval": "has your approval, and waits for another operator's.",
+    }
+    terminal.tell(result, f"Version {version} {done[result['state']]}", as_json)
 
 
 @app.command()
 def reject(
-    version: options.VersionNumber,
-    reason: options.Reason = "",
-    folder: options.Dir = options.HERE,
-    as_json: options.Json = False,
+    version: VersionNumber,
+    reason: Reason = "",
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
 ) -> None:
     """Turn a candidate down."""
-    from controller.rules import events
-
-    _report(_commit(folder, events.Reject(version, reason)), version, f"Version {version} is rejected.", as_json)
+    result = desk_at(folder, controller).act("reject", version=version, reason=reason)
+    terminal.tell(result, f"Version {version} is rejected.", as_json)
 
 
 @app.command()
 def rollback(
     to: Annotated[int | None, Option(metavar="VERSION", help="[default: the one before]")] = None,
-    reason: options.Reason = "",
-    folder: options.Dir = options.HERE,
-    as_json: options.Json = False,
+    reason: Reason = "",
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
 ) -> None:
     """Revoke the deployed version, go back to an earlier one, and cancel open candidates."""
-    from controller import acts
-
-    state = acts.rollback(options.workspace_in(folder), to, reason, acts.operator())
-    back = state.head.incumbent
-    _report(state, back, f"Version {back} is deployed again. The one it replaces is revoked.", as_json)
+    result = desk_at(folder, controller).act("rollback", version=to, reason=reason)
+    terminal.tell(result, f"Version {result['deployed']} is deployed again. The one it replaces is revoked.", as_json)
 
 
 @app.command()
 def clear(
-    version: options.VersionNumber,
-    reason: options.Reason = "",
-    folder: options.Dir = options.HERE,
-    as_json: options.Json = False,
+    version: VersionNumber,
+    reason: Reason = "",
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
 ) -> None:
     """Lift a version's revocation."""
-    from controller.rules import events
-
-    state = _commit(folder, events.Clear(version, reason))
-    stage = state.versions[version].state.replace("_", " ")
-    _report(state, version, f"Version {version} is cleared, and {stage}.", as_json)
+    result = desk_at(folder, controller).act("clear", version=version, reason=reason)
+    terminal.tell(result, f"Version {version} is cleared, and {_stage(result)}.", as_json)
 
 
 @app.command()
-def pause(reason: options.Reason = "", folder: options.Dir = options.HERE, as_json: options.Json = False) -> None:
-    """Stop promotions and canaries. Serving, certification and rollback go on."""
-    from controller.rules import events
-
-    _report(_commit(folder, events.Pause(True, reason)), None, "Promotion is paused.", as_json)
+def pause(reason: Reason = "", folder: Dir = HERE, controller: Controller = None, as_json: Json = False) -> None:
+    """Stop promotions and canaries. Serving, certification, the monitor and rollback go on."""
+    terminal.tell(desk_at(folder, controller).act("pause", reason=reason), "Promotion is paused.", as_json)
 
 
 @app.command()
-def resume(reason: options.Reason = "", folder: options.Dir = options.HERE, as_json: options.Json = False) -> None:
-    """Allow promotions again."""
-    from controller.rules import events
-
-    _report(_commit(folder, events.Pause(False, reason)), None, "Promotion is allowed.", as_json)
+def resume(reason: Reason = "", folder: Dir = HERE, controller: Controller = None, as_json: Json = False) -> None:
+    """Allow promotions again, after a pause, an alarm or a restore."""
+    terminal.tell(desk_at(folder, controller).act("resume", reason=reason), "Promotion is allowed.", as_json)
 
 
-def _commit(folder: Path, event: "Event") -> "State":
-    from controller import acts
-
-    return acts.commit(options.workspace_in(folder), event, acts.operator())
-
-
-def _report(state: "State", version: int | None, message: str, as_json: bool) -> None:
-    if not as_json:
-        return terminal.say(message)
-    stage = version and state.versions[version].state
-    return terminal.emit(
-        {"version": version, "state": stage, "deployed": state.head.incumbent, "paused": state.head.paused}
-    )
+def _stage(version: dict[str, Any]) -> str:
+    return str(version["state"]).replace("_", " ")

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,12 +9,18 @@ from typer import Argument, Option
 from spar.errors import BadInput
 
 if TYPE_CHECKING:
+    from controller.desk import Desk
+    from controller.remote import RemoteDesk
     from spar.workspace import Workspace
 
 HERE = Path()
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 Dir = Annotated[Path, Option("--dir", envvar="SPAR_DIR", help="The workspace.")]
+Controller = Annotated[
+    str | None,
+    Option(metavar="URL", envvar="SPAR_CONTROLLER", help="Ask this controller, with the token in SPAR_TOKEN."),
+]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 Reason = Annotated[str, Option(help="Why, for the audit log.")]
 VersionNumber = Annotated[int, Argument(metavar="VERSION")]
@@ -40,6 +47,19 @@ def workspace_in(folder: Path) -> "Workspace":
     from spar.workspace import Workspace
 
     return Workspace(folder)
+
+
+def desk_at(folder: Path, controller: str | None) -> "Desk | RemoteDesk":
+    if controller and folder != HERE:
+        raise BadInput("Name a workspace (--dir, SPAR_DIR) or a controller (--controller, SPAR_CONTROLLER), not both.")
+    if controller:
+        from controller.remote import RemoteDesk
+
+        return RemoteDesk(controller, os.environ.get("SPAR_TOKEN"))
+    from controller.acts import operator
+    from controller.desk import Desk
+
+    return Desk(workspace_in(folder), operator())
 
 
 def exploration_settings(text: str | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Commands that run until they are stopped."""
 
-import logging
 import signal
 import time
 from contextlib import suppress
@@ -9,11 +8,13 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from controller import terminal
+from controller import logs
 from controller.commands import options
 
 app = typer.Typer()
-log = logging.getLogger(__name__)
+OperatorPort = Annotated[
+    int | None, Option(min=1, max=65535, help="The port of the operator's API and page. [default: operator.port, 8400]")
+]
 
 
 def stop_on_signals() -> None:
@@ -33,6 +34,7 @@ def stop_on_signals() -> None:
 @app.command()
 def up(
     port: options.Port = None,
+    operator_port: OperatorPort = None,
     train: Annotated[bool, Option(help="Run the trainer too.")] = True,
     folder: options.Dir = options.HERE,
 ) -> None:
@@ -40,17 +42,18 @@ def up(
     with suppress(KeyboardInterrupt):
         stop_on_signals()
         from controller.supervisor import Supervisor
-        from policy_server.address import listen
+        from spar.access import ACTING, OPERATING, listen
         from spar.errors import require_extra
 
-        terminal.start_logging("up")
+        logs.start("up")
         workspace = options.workspace_in(folder)
-        workspace.policy(workspace.ledger.state().head.incumbent)
-        port = port or workspace.settings.server.port
-        listen(workspace.settings.server, port).close()
+        state, settings = workspace.ledger.state(), workspace.settings
+        workspace.policy(state.head.incumbent)
+        listen(settings.server.host, port := port or settings.server.port, state, ACTING).close()
+        listen(settings.operator.host, operator_port or settings.operator.port or 0, state, OPERATING).close()
         if train:
             require_extra("torch", "train", otherwise="Or run with --no-train.")
-        with Supervisor(workspace.folder, port, train) as supervisor:
+        with Supervisor(workspace.folder, port, train, operator_port=operator_port) as supervisor:
             while True:
                 time.sleep(0.2)
                 supervisor.tend()
@@ -67,28 +70,29 @@ def serve(
         stop_on_signals()
         from policy_server.process import serve
 
-        terminal.start_logging("serve")
+        logs.start("serve")
         serve(options.workspace_in(folder), port, workers)
 
 
 @app.command()
-def control(folder: options.Dir = options.HERE) -> None:
-    """Run the controller alone: it certifies candidates and keeps MLflow in step."""
+def control(port: OperatorPort = None, folder: options.Dir = options.HERE) -> None:
+    """Run the controller alone: it certifies, watches live returns, keeps MLflow in step and serves the page."""
     with suppress(KeyboardInterrupt):
         stop_on_signals()
+        from controller import api
         from controller.loop import control
         from controller.narration import Narrator
 
-        terminal.start_logging("control")
+        logs.start("control")
         workspace = options.workspace_in(folder)
         narrator = Narrator(workspace.ledger)
 
         def narrate() -> bool:
-            for line in narrator.news():
-                log.info("%s", line)
+            narrator.log_news()
             return False
 
-        control(workspace, until=narrate)
+        with api.serving(workspace.folder, port) as page:
+            control(workspace, narrate, page)
 
 
 @app.command()
@@ -96,7 +100,7 @@ def train(folder: options.Dir = options.HERE) -> None:
     """Run the trainer alone."""
     with suppress(KeyboardInterrupt):
         stop_on_signals()
-        terminal.start_logging("train")
+        logs.start("train")
         workspace = options.workspace_in(folder)
         from training import train
 

@@ -10,6 +10,7 @@ from controller import terminal
 from controller.commands import options
 
 app = typer.Typer()
+_PLACES = ("server", "operator", "registry", "storage")
 
 
 @app.command()
@@ -67,7 +68,7 @@ def init(
         "training": {"dataset": dataset},
     }
     # What shapes the floor is written down. Addresses and secrets stay in the environment.
-    lasting = {name: section for name, section in from_environment().items() if name not in ("server", "registry")}
+    lasting = {name: section for name, section in from_environment().items() if name not in _PLACES}
     own = folder / SETTINGS_FILE
     settings = Settings.layered(from_file(own) if own.exists() else {}, lasting, flags)
     settings = settings.replace(task=settings.task.with_preset())

@@ -9,16 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from certification.shadow import Shadow
-from controller import acts, submitting, terminal
+from controller import acts, status, submitting, terminal
 from controller.demo.robot import Played, Robot
 from controller.demo.starter import HOPPER, STARTER
-from controller.founding import found, require_unused
+from controller.founding import found
+from controller.installing import require_unused
 from controller.narration import Narrator, sentence
 from controller.rules import events
 from controller.supervisor import Supervisor
 from controller.terminal import number
-from policy_server.address import listen
 from spar import seeds
+from spar.access import ACTING, listen
 from spar.client import Client
 from spar.datasets import write_d4rl
 from spar.errors import SparError
@@ -51,7 +52,7 @@ class Story:
 
 def perform(folder: Path, seed: int, seconds: int) -> Story:
     workspace = _prepare(folder, seed)
-    with listen(workspace.settings.server, 0) as probe:
+    with listen("127.0.0.1", 0, workspace.ledger.state(), ACTING) as probe:
         port = probe.getsockname()[1]
     with (
         (folder / "demo.log").open("ab") as output,
@@ -111,8 +112,10 @@ class _Demo:
         for tensor in (tensor for tensor in model.graph.initializer if tensor.name in head.input):
             tensor.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), tensor.name))
         onnx.save(model, path := self._workspace.folder / "bad.onnx")
-        bad = submitting.submit(self._workspace, str(path)).number
-        self.wait(lambda: submitting.verdict(self._ledger.state().versions[bad]) is not None, "its verdict", self._play)
+        bad = submitting.submit(self._workspace, str(path), ACTOR).number
+        self.wait(
+            lambda: status.verdict(self._ledger.state().versions[bad].state) is not None, "its verdict", self._play
+        )
 
     def learn(self, seconds: int) -> None:
         terminal.note(f"• The trainer learns for up to {seconds} s. Only certified candidates reach the Hopper.")

@@ -1,8 +1,9 @@
 """The promotion rules: a pure function of state and event. Nothing here reads a clock, a file or a socket."""
 
+from dataclasses import replace
 from typing import assert_never
 
-from controller.rules import events, floors, promotion, trials
+from controller.rules import alarms, events, floors, promotion, tokens, trials
 from controller.rules.events import Event
 from spar.ledger import Change, Head, Stage, State, Version
 from spar.ledger.submission import submit
@@ -13,6 +14,21 @@ __all__ = ["Event", "decide", "events"]
 
 def decide(state: State, event: Event, settings: Settings, now: float) -> Change | None:
     """What the event changes, or None if nothing. Raises `Refused` if the rules forbid it."""
+    change = _decide(state, event, settings, now)
+    if change is None:
+        return None
+    # Whatever changes the incumbent, or lifts a halt, gives the monitor a fresh start.
+    was = state.head
+    rows = tuple(
+        row.replace(watched_since=now)
+        if isinstance(row, Head) and (row.incumbent != was.incumbent or (was.halt and not row.halt))
+        else row
+        for row in change.rows
+    )
+    return replace(change, rows=rows)
+
+
+def _decide(state: State, event: Event, settings: Settings, now: float) -> Change | None:
     match event:
         case events.Found():
             return _found(event, now)
@@ -24,6 +40,17 @@ def decide(state: State, event: Event, settings: Settings, now: float) -> Change
             return promotion.reject(state, event)
         case events.Rollback():
             return promotion.rollback(state, event)
+        case events.Alarm():
+            return alarms.alarm(state, event)
+        case events.Alert():
+            return Change(event.kind, event.version, event.reason, ())
+        case events.IssueToken():
+            return tokens.issue(state, event, now)
+        case events.RevokeToken():
+            return tokens.revoke(state, event)
+        case events.Restored():
+            head = state.head.replace(paused=True, next_seed=state.head.next_seed + event.seed_gap)
+            return Change("restored", None, event.reason, (head,))
         case events.Clear():
             return promotion.clear(state, event)
         case events.Pause():

@@ -1,9 +1,10 @@
 """What can happen to a workspace. `rules.decide` says what each event changes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from spar.ledger import Stage, Trial
+from spar.ledger.records import Role
 from spar.settings import Switch
 
 
@@ -26,6 +27,8 @@ class Approve:
     version: int
     switch: Switch = "hard"
     reason: str = ""
+    approver: str | None = None
+    """None if nobody knows who it is."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,44 @@ class Reject:
 class Rollback:
     to: int | None = None
     reason: str = ""
+    leaving: int | None = None
+    """The version that the operator saw deployed, so that a second click does not go back twice."""
+
+
+@dataclass(frozen=True)
+class Alarm:
+    version: int
+    watched_since: float
+    reason: str
+    may_roll_back: bool = True
+
+
+@dataclass(frozen=True)
+class Alert:
+    """Something for the record and the webhook, which changes nothing."""
+
+    kind: Literal["rewards_missing", "registry_drift"]
+    version: int | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class IssueToken:
+    name: str
+    role: Role
+    sha256: str
+
+
+@dataclass(frozen=True)
+class RevokeToken:
+    name: str
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Restored:
+    reason: str
+    seed_gap: int
 
 
 @dataclass(frozen=True)
@@ -129,6 +170,11 @@ Event = (
     | Approve
     | Reject
     | Rollback
+    | Alarm
+    | Alert
+    | IssueToken
+    | RevokeToken
+    | Restored
     | Clear
     | Pause
     | SettingsRead

@@ -15,6 +15,13 @@ def approve(state: State, event: Approve, settings: Settings) -> Change:
     ladder = ladder_under_way(state)
     if ladder and version.rung_of != ladder.number:
         raise Refused(f"The switch to version {ladder.number} is under way. Wait for it, or reject that version.")
+    if settings.promotion.approvers > 1 and not version.rung_of:
+        if event.approver is None:
+            raise Refused("Two operators must approve, so each needs a token, or to run the command in the workspace.")
+        if version.approved_by is None:
+            return Change("endorsed", version.number, event.reason, (version.replace(approved_by=event.approver),))
+        if version.approved_by == event.approver:
+            raise Refused(f"{event.approver} has approved version {version.number}. Another operator must, too.")
     if event.switch == "hard" or version.rung_of:
         return _promote(state, version, settings, event.reason)
     row = version.becomes(Stage.SWITCHING, event.reason, switch=event.switch, fallback=state.head.incumbent)
@@ -55,6 +62,8 @@ def reject(state: State, event: Reject) -> Change:
 def rollback(state: State, event: Rollback) -> Change:
     """Wins over everything under way: a candidate that grew from the revoked version must not follow it."""
     leaving = state.incumbent
+    if event.leaving not in (None, leaving.number):
+        raise Refused(f"Version {event.leaving} is no longer deployed. Version {leaving.number} is.")
     target = _fallback(state) if event.to is None else state.version(event.to)
     if target.digest == leaving.digest:
         raise Refused(f"The policy of version {target.number} is the one deployed now.")
@@ -86,9 +95,9 @@ def clear(state: State, event: Clear) -> Change:
 def pause(state: State, event: Pause) -> Change | None:
     if state.head.paused == event.paused:
         return None
-    return Change(
-        "paused" if event.paused else "resumed", None, event.reason, (state.head.replace(paused=event.paused),)
-    )
+    if event.paused:
+        return Change("paused", None, event.reason, (state.head.replace(paused=True),))
+    return Change("resumed", None, event.reason, (state.head.replace(paused=False, halt=None, fell_back_to=None),))
 
 
 def _require_promotable(state: State, version: Version, settings: Settings) -> None:

@@ -20,6 +20,7 @@ class Joining:
     """Late rewards by their id, or if they have none by their step."""
     over: bool = False
     whole: bool = False
+    faulted: bool = False
     last: Entry | None = None
     """The record after the last step, if one came."""
     one_step: bool = False
@@ -60,6 +61,7 @@ class Joining:
             final_observation=None if last is None or last.observation is None else last.observation.astype(float),
             terminated=self.one_step or (last is not None and last.end == "terminated"),
             whole=self.whole or bool(finished),
+            faulted=self.faulted,
             log_probs=np.array([step.log_prob for step in steps], float),
             masks=None if given is None else np.array([np.ones_like(given) if m is None else m for m in masks]),
             version=self.first.version,

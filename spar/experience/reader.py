@@ -14,6 +14,7 @@ from spar.errors import BadInput
 from spar.experience import segments
 from spar.experience.joining import Joining
 from spar.experience.segments import FORMAT, SEGMENT_SECONDS, Entry
+from spar.experience.sharing import Mirror
 from spar.settings import ServerSettings
 
 
@@ -34,7 +35,9 @@ class ExperienceReader:
         horizon: int | None = None,
         version: int | None = None,
         in_start_order: bool,
+        mirror: Mirror | None = None,
     ) -> None:
+        self._mirror = mirror
         self._folder, self._timeout, self._window = folder, settings.episode_timeout, settings.reward_window
         self._since, self._horizon, self._version, self._in_start_order = since, horizon, version, in_start_order
         self._unsettled: dict[str | None, Joining] = {}
@@ -47,7 +50,7 @@ class ExperienceReader:
 
     def poll(self) -> Iterator[Episode]:
         """The episodes that have come to an end since the last call. Read it to its end."""
-        now, then = time.time(), 0.0
+        now, then = self._mirror.fetch() if self._mirror else time.time(), 0.0
         # An episode's steps may lie in the segments of several servers. Each was written before the next was
         # asked for, so up to the moment at which this read began, none is missing.
         for entry in heapq.merge(*(self._entries(name, now) for name in self._segments()), key=attrgetter("time")):
@@ -58,6 +61,11 @@ class ExperienceReader:
                 self._take(entry)
         self._expire(now)
         yield from self._ready()
+
+    def held_back(self, most: int) -> tuple[list[Episode | None], bool]:
+        """The last of those that wait for an earlier one to end, with None for each that has not. Are they all?"""
+        latest = [joining.episode for joining in islice(reversed(self._queue), most)]
+        return latest[::-1], len(self._queue) <= most
 
     def _ready(self) -> Iterator[Episode]:
         while self._queue and (episode := self._queue[0].episode) is not None:
@@ -94,6 +102,7 @@ class ExperienceReader:
             return self._close(current, entry._replace(observation=None, end=None))
         if entry.end == "fault":
             current.forfeit()
+            current.faulted = True
             return self._settle(current)
         if entry.step:
             current.rewards.append(math.nan if entry.previous_reward is None else entry.previous_reward)
@@ -132,7 +141,7 @@ class ExperienceReader:
             self._queue.append(current)
 
     def _segments(self) -> list[str]:
-        names = sorted(segments.names(self._folder) - self._finished)
+        names = sorted(segments.names_among(path.name for path in self._folder.glob("*")) - self._finished)
         if any(not name.endswith(f".{FORMAT}") for name in names):
             raise BadInput(f"{self._folder} holds experience from a newer spar. Upgrade spar to read it.")
         return [name for name in names if segments.start_of(name) + SEGMENT_SECONDS >= self._since]

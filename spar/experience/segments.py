@@ -6,11 +6,11 @@ describes. A segment that nobody holds is rewritten as Parquet, with the same re
 underscore makes pandas pass over the others.
 """
 
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import repeat
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ SEGMENT_SECONDS = 300
 """No record is later than this after its segment's start."""
 SEGMENT_BYTES = 64 * 2**20
 _LENGTHS = struct.Struct("<II")
+_FILE = re.compile(r"_?(\d+-\w+\.v\d+)\.\w+")
 
 Columns = dict[str, Any]
 """By the names of `Entry`: a list, an array with a row for each record, or one value for them all."""
@@ -88,16 +89,10 @@ def entries(columns: Columns) -> Iterator[Entry]:
     return map(Entry._make, zip(*(c if isinstance(c, list | np.ndarray) else repeat(c) for c in cells), strict=False))
 
 
-def names(folder: Path) -> set[str]:
+def names_among(files: Iterable[str]) -> set[str]:
     """Of the segments, whether open or compacted."""
-    return {path.stem.removeprefix("_") for path in folder.glob("[_0-9]*-*.v*.*")}
+    return {match[1] for file in files if (match := _FILE.fullmatch(file))}
 
 
 def start_of(name: str) -> float:
     return int(name.partition("-")[0]) / 1e9
-
-
-def start_of_last(folder: Path, segments: int) -> float:
-    """A time to read from, for those who want recent experience and not all of it."""
-    starts = sorted(map(start_of, names(folder)))
-    return starts[-segments] if len(starts) > segments else 0.0

@@ -3,6 +3,8 @@
 import fcntl
 import logging
 import os
+import secrets
+import shutil
 import subprocess
 import sys
 import threading
@@ -17,6 +19,8 @@ from spar.experience.segments import FORMAT, SEGMENT_BYTES, SEGMENT_SECONDS, fra
 log = logging.getLogger(__name__)
 _CLOSING_SECONDS = 10
 _LOWEST_PRIORITY = 19
+_RESERVE_BYTES, _CHECK_BYTES = 2**26, 2**18
+"""Logging stops with this much room left, or a tenth of a small disk, so that the ledger can still roll back."""
 
 
 class ExperienceWriter:
@@ -38,6 +42,8 @@ class ExperienceWriter:
             try:
                 if self._file is None or now >= self._closes_at or self._size >= SEGMENT_BYTES:
                     self._file = self._next_segment(now)
+                if self._size // _CHECK_BYTES != (self._size + len(content)) // _CHECK_BYTES:
+                    self._require_room()
                 if self._file.write(content) != len(content):
                     raise OSError("the disk is full")
             except OSError as error:
@@ -67,13 +73,19 @@ class ExperienceWriter:
         if not self.problem and (compactor := self._compact()):
             os.setpriority(os.PRIO_PROCESS, compactor.pid, _LOWEST_PRIORITY)
         self._folder.mkdir(parents=True, exist_ok=True)
+        self._require_room()
         # Locked before it has its name, so that no compaction takes it for an orphan.
-        draft = self._folder / f".{os.getpid()}.draft"
+        draft = self._folder / f".{secrets.token_hex(8)}.draft"
         file = FileIO(draft, "w")
         fcntl.flock(file, fcntl.LOCK_EX)
         self._path = draft.replace(self._folder / f"_{int(now * 1e9)}-{os.getpid()}.{FORMAT}.log")
         self._closes_at, self._size = now + SEGMENT_SECONDS, 0
         return file
+
+    def _require_room(self) -> None:
+        total, _, free = shutil.disk_usage(self._folder)
+        if free < min(_RESERVE_BYTES, total / 10):
+            raise OSError("the disk is full")
 
     def _abandon(self) -> None:
         """Nothing may follow half a frame."""

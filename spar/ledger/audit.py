@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Table, select
 
 from spar.errors import Refused
 from spar.ledger import schema
-from spar.ledger.records import Change, State
+from spar.ledger.records import Change, Row, State
 
 GENESIS = "0" * 64
 Event = dict[str, Any]
@@ -20,39 +20,63 @@ def append(connection: Connection, change: Change, state: State, actor: str, now
     """Record the change that led to `state`. The id is a key, so two writers cannot both follow one state."""
     table = schema.audit_events
     writes = [(schema.TABLE_OF[type(row)].name, row.model_dump(mode="json")) for row in change.rows]
+    last = connection.execute(select(table.c.hash, table.c.time).where(table.c.id == state.revision - 1)).first()
     event = {
         "id": state.revision,
-        "time": datetime.fromtimestamp(now, UTC).isoformat(timespec="microseconds"),
+        "time": max(_stamp(datetime.fromtimestamp(now, UTC)), last.time if last else ""),  # a clock may be set back
         "kind": change.kind,
         "actor": actor,
         "version": change.version,
         "deployed": state.head.incumbent,
         "reason": change.reason,
         "writes": json.dumps(writes),
-        "previous_hash": connection.scalar(select(table.c.hash).where(table.c.id == state.revision - 1)) or GENESIS,
+        "previous_hash": last.hash if last else GENESIS,
     }
     connection.execute(table.insert(), event | {"hash": _hash(event)})
 
 
-def events(connection: Connection, after: int = 0) -> Iterator[Event]:
+def events(
+    connection: Connection, after: int = 0, count: int | None = None, version: int | None = None
+) -> Iterator[Event]:
     table = schema.audit_events
-    return map(dict, connection.execute(select(table).where(table.c.id > after).order_by(table.c.id)).mappings())
+    query = select(table).where(table.c.id > after).order_by(table.c.id).limit(count)
+    if version is not None:
+        query = query.where(table.c.version == version)
+    rows = connection.execute(query if count else query.execution_options(yield_per=1000))
+    names = tuple(map(str, rows.keys()))
+    return (dict(zip(names, row, strict=True)) for row in rows)
 
 
-def verify(connection: Connection) -> Event:
+def written(event: Event, kind: type[Row]) -> list[dict[str, Any]]:
+    """The rows of one kind that an event wrote."""
+    return [row for name, row in json.loads(event["writes"]) if name == schema.TABLE_OF[kind].name]
+
+
+def deployed_at(connection: Connection, moment: datetime) -> int | None:
+    table = schema.audit_events
+    query = select(table.c.deployed).where(table.c.time <= _stamp(moment))
+    version: int | None = connection.scalar(query.order_by(table.c.time.desc(), table.c.id.desc()).limit(1))
+    return version
+
+
+def verify(connection: Connection, earlier_head: str | None) -> Event:
     """Check the chain, and that the other tables hold just what it wrote. Returns the last event."""
-    written: dict[str, dict[Any, Any]] = {table.name: {} for table in schema.TABLE_OF.values()}
+    keys = {table.name: key_of(table) for table in schema.TABLE_OF.values()}
+    rows: dict[str, dict[Any, Any]] = {name: {} for name in keys}
     last: Event = {"id": 0, "hash": GENESIS}
+    reached = earlier_head is None
     for event in events(connection):
         if event["id"] != last["id"] + 1 or event["previous_hash"] != last["hash"]:
             raise Refused(f"The audit log is broken: event {event['id']} does not follow event {last['id']}.")
         if event["hash"] != _hash(event):
             raise Refused(f"The audit log is broken: event {event['id']} was edited.")
         for name, row in json.loads(event["writes"]):
-            written[name][row[key_of(schema.metadata.tables[name])]] = row
-        last = event
+            rows[name][row[keys[name]]] = row
+        last, reached = event, reached or event["hash"] == earlier_head
+    if not reached:
+        raise Refused("No event has that earlier hash: the audit log was cut short or rewritten since.")
     for table in schema.TABLE_OF.values():
-        expected = written[table.name]
+        expected = rows[table.name]
         try:
             stored = {row[key_of(table)]: dict(row) for row in connection.execute(select(table)).mappings()}
         except ValueError:
@@ -68,6 +92,11 @@ def verify(connection: Connection) -> Event:
 
 def key_of(table: Table) -> str:
     return table.primary_key.columns[0].name
+
+
+def _stamp(moment: datetime) -> str:
+    """Of one length, so that text order is time order."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds")
 
 
 def _hash(event: Mapping[str, Any]) -> str:

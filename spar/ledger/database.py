@@ -1,33 +1,27 @@
 """Reading the ledger, and changing it one audited transaction at a time."""
 
-import sqlite3
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-from sqlalchemy import URL, Connection, create_engine, event, func, inspect, select, text
-from sqlalchemy.exc import DatabaseError
+from sqlalchemy import Connection, func, inspect, select, text
+from sqlalchemy.exc import DBAPIError
 
-from spar.errors import BadInput, SparError, first_line
-from spar.ledger import audit, schema
-from spar.ledger.records import Change, Floor, Head, Row, State, Trial, Version
+from spar.errors import BadInput, Unavailable, first_line
+from spar.ledger import audit, engines, schema
+from spar.ledger.records import Change, Floor, Head, Row, State, Token, Trial, Version, Versions, stored
 
 Decision = Callable[[State, float], Change | None]
 """A pure function of the state and the time. None changes nothing."""
-
-
-class LedgerUnavailable(SparError):
-    """The database is locked, damaged or out of space."""
+_FEW_EVENTS = 100
 
 
 class Ledger:
-    def __init__(self, path: Path) -> None:
-        url = URL.create("sqlite", database=str(path))
-        self._engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
-        event.listen(self._engine, "connect", _configure)
+    def __init__(self, place: Path | str) -> None:
+        """A SQLite file, or a PostgreSQL URL."""
+        self._engine = engines.engine_for(place)
         self._state = State()
         if self._format() != schema.REVISION:
             self._migrate()
@@ -37,13 +31,12 @@ class Ledger:
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[Connection]:
-        """One consistent view. Writers take turns from the start, so what one read still holds as it commits."""
         try:
             with self._engine.begin() as connection:
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+                engines.begin(connection, write)
                 yield connection
-        except DatabaseError as error:
-            raise LedgerUnavailable(f"The ledger cannot be used: {first_line(error.orig or error)}.") from None
+        except DBAPIError as error:
+            raise Unavailable(f"The ledger cannot be used: {first_line(error.orig or error).rstrip('.')}.") from None
 
     def state(self) -> State:
         """Cheap when nothing has changed, so that processes can poll it."""
@@ -53,7 +46,7 @@ class Ledger:
     def apply(self, decide: Decision, actor: str) -> State:
         """Commit what `decide` makes of the current state, together with its audit event."""
         with self.transaction(write=True) as connection:
-            state, now = self._read(connection), time.time()
+            state, now = self._read(connection), engines.clock(connection)
             change = decide(state, now)
             if change is None:
                 return state
@@ -92,29 +85,58 @@ class Ledger:
         with self.transaction() as connection:
             return connection.scalar(select(func.sum(func.length(table.c.outcomes))).where(table.c.trial == trial)) or 0
 
-    def events(self, after: int = 0) -> Iterator[audit.Event]:
+    def events(self, after: int = 0, count: int | None = None, version: int | None = None) -> Iterator[audit.Event]:
         with self.transaction() as connection:
-            yield from audit.events(connection, after)
+            yield from audit.events(connection, after, count, version)
 
-    def verify(self) -> audit.Event:
+    def deployed_at(self, moment: datetime) -> int | None:
         with self.transaction() as connection:
-            return audit.verify(connection)
+            return audit.deployed_at(connection, moment)
+
+    def verify(self, earlier_head: str | None = None) -> audit.Event:
+        with self.transaction() as connection:
+            return audit.verify(connection, earlier_head)
+
+    def notes(self) -> dict[str, Any]:
+        """What the controller has left for other processes, by topic. No rule reads them, so they are not audited."""
+        with self.transaction() as connection:
+            return {row.topic: row.content for row in connection.execute(select(schema.notes))}
+
+    def note(self, topic: str, content: object) -> None:
+        """None removes it."""
+        with self.transaction(write=True) as connection:
+            connection.execute(schema.notes.delete().where(schema.notes.c.topic == topic))
+            if content is not None:
+                connection.execute(schema.notes.insert(), {"topic": topic, "content": content})
+
+    def copy_to(self, other: "Ledger") -> None:
+        """One snapshot, into an empty ledger of either kind."""
+        with self.transaction() as source, other.transaction(write=True) as target:
+            if other._read(target).revision:
+                raise BadInput("The ledger that storage.ledger names already holds a workspace.")
+            for table in (*schema.TABLE_OF.values(), schema.evidence, schema.audit_events):
+                rows = source.execute(select(table).execution_options(yield_per=1000)).mappings()
+                for part in rows.partitions():
+                    target.execute(table.insert(), [dict(row) for row in part])
 
     def _read(self, connection: Connection) -> State:
         state = self._state
         revision = connection.scalar(select(func.max(schema.audit_events.c.id))) or 0
         if revision != state.revision:
-            try:
-                head = Head(**connection.execute(select(schema.head)).mappings().one())
-                floors = connection.execute(select(schema.floors).where(schema.floors.c.id == head.floor_id))
-                floor = next((Floor(**row) for row in floors.mappings()), None)
-                rows = connection.execute(select(schema.versions).order_by(schema.versions.c.number)).mappings()
-                state = State(revision, head, floor, {row["number"]: Version(**row) for row in rows})
-            except ValidationError:
-                raise LedgerUnavailable(
-                    "The ledger holds a row that spar did not write. Run `spar audit verify`."
-                ) from None
-            self._state = state
+            head = stored(Head, connection.execute(select(schema.head)).one())
+            floor = connection.execute(select(schema.floors).where(schema.floors.c.id == head.floor_id)).first()
+            tokens = {row.name: stored(Token, row) for row in connection.execute(select(schema.tokens))}
+            known, query = Versions({}), select(schema.versions).order_by(schema.versions.c.number)
+            if (
+                state.revision
+                and 0 < revision - state.revision <= _FEW_EVENTS
+                and head.workspace == state.head.workspace
+            ):
+                news = audit.events(connection, state.revision, _FEW_EVENTS)
+                touched = {row["number"] for event in news for row in audit.written(event, Version)}
+                known, query = state.versions, query.where(schema.versions.c.number.in_(touched))
+            versions = known.updated(connection.execute(query).all())
+            self._state = state = State(revision, head, stored(Floor, floor) if floor else None, versions, tokens)
         return state
 
     def _format(self) -> str | None:
@@ -136,11 +158,6 @@ class Ledger:
                 command.upgrade(config, "head")
             except CommandError:
                 raise BadInput("This ledger was written by a newer spar. Upgrade spar to open it.") from None
-
-
-def _configure(connection: sqlite3.Connection, _: Any) -> None:
-    connection.execute("PRAGMA journal_mode=WAL")
-    connection.execute("PRAGMA synchronous=FULL")
 
 
 def _write(connection: Connection, row: Row) -> None:

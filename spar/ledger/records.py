@@ -1,18 +1,21 @@
 """The ledger's rows, and the state that they add up to."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from spar.errors import BadInput
+from pydantic import ValidationError
+
+from spar.errors import BadInput, Unavailable
 from spar.record import Record
 from spar.settings import Source, Switch
 from spar.task import Terms
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Rule = Literal["floor", "recovery"]
+Role = Literal["client", "viewer", "operator"]
 
 
 class Stage(StrEnum):
@@ -45,6 +48,13 @@ class Head(Record):
     risk_budget: float | None = None
     risk_spent: float = 0
     next_seed: int = 0
+    watched_since: float = 0
+    """The monitor judges the incumbent by the episodes that began after this."""
+    alarms: int = 0
+    fell_back_to: int | None = None
+    """Where the last alarm led, until an operator resumes."""
+    halt: str | None = None
+    """The alarm that no rollback answered. The monitor raises no other until an operator resumes."""
 
 
 class Version(Record):
@@ -69,9 +79,11 @@ class Version(Record):
     switch: Switch | None = None
     rung_of: int | None = None
     tau: float | None = None
+    approved_by: str | None = None
+    """The first of two approvers. It lapses with any change of state."""
 
     def becomes(self, state: Stage, reason: str = "", **changes: Any) -> "Version":
-        return self.replace(state=state, reason=reason, **changes)
+        return self.replace(state=state, reason=reason, approved_by=None, **changes)
 
 
 class Floor(Record):
@@ -97,7 +109,50 @@ class Trial(Record):
     result: dict[str, Any] | None = None
 
 
-Row = Head | Version | Floor | Trial
+class Token(Record):
+    name: str
+    role: Role
+    sha256: str
+    created_at: float
+    revoked: bool = False
+
+
+Row = Head | Version | Floor | Trial | Token
+Written = TypeVar("Written", bound=Record)
+
+
+def stored(kind: type[Written], row: Any) -> Written:
+    """The record in a row of the database."""
+    try:
+        return kind(**row._mapping)
+    except ValidationError:
+        raise Unavailable("The ledger holds a row that spar did not write. Run `spar audit verify`.") from None
+
+
+class Versions(Mapping[int, Version]):
+    """A database row becomes a record only when it is asked for: a command needs a few of many thousands."""
+
+    def __init__(self, rows: dict[int, Any]) -> None:
+        self._rows = rows
+
+    def __getitem__(self, number: int) -> Version:
+        if not isinstance(version := self._rows[number], Version):
+            version = self._rows[number] = stored(Version, version)
+        return version
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def in_stage(self, stages: Collection[Stage], last: int = 0) -> list[Version]:
+        """Oldest first: all, or only the last few."""
+        numbers = [number for number, row in self._rows.items() if row.state in stages]
+        return [self[number] for number in numbers[-last:]]
+
+    def updated(self, rows: Iterable[Any]) -> "Versions":
+        return Versions(self._rows | {row.number: row for row in rows})
 
 
 @dataclass(frozen=True)
@@ -116,7 +171,8 @@ class State:
     """The number of audit events so far."""
     head: Head = field(default_factory=Head)
     floor: Floor | None = None
-    versions: Mapping[int, Version] = field(default_factory=dict)
+    versions: Versions = field(default_factory=lambda: Versions({}))
+    tokens: Mapping[str, Token] = field(default_factory=dict)
 
     @property
     def incumbent(self) -> Version:
@@ -125,12 +181,12 @@ class State:
     @cached_property
     def candidates(self) -> list[Version]:
         """The versions still seeking promotion, oldest first."""
-        return [version for version in self.versions.values() if version.state in OPEN]
+        return self.versions.in_stage(OPEN)
 
     @cached_property
     def revoked(self) -> dict[str, int]:
         """A revocation holds for a digest, under whatever number it comes back."""
-        return {v.digest: v.number for v in self.versions.values() if v.state is Stage.REVOKED}
+        return {version.digest: version.number for version in self.versions.in_stage({Stage.REVOKED})}
 
     def version(self, number: int) -> Version:
         if number not in self.versions:
@@ -144,13 +200,14 @@ class State:
         return served and self.versions[number].digest not in self.revoked
 
     def after(self, change: Change) -> "State":
-        head, floor, versions = self.head, self.floor, dict(self.versions)
+        head, floor, tokens = self.head, self.floor, dict(self.tokens)
         for row in change.rows:
             match row:
                 case Head():
                     head = row
                 case Floor():
                     floor = row
-                case Version():
-                    versions[row.number] = row
-        return State(self.revision + 1, head, floor, versions)
+                case Token():
+                    tokens[row.name] = row
+        versions = self.versions.updated(row for row in change.rows if isinstance(row, Version))
+        return State(self.revision + 1, head, floor, versions, tokens)

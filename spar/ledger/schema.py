@@ -2,7 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
 
-from spar.ledger.records import Floor, Head, Row, Trial, Version
+from spar.ledger.records import Floor, Head, Row, Token, Trial, Version
 
 REVISION = "0001"
 
@@ -20,6 +20,10 @@ head = Table(
     Column("risk_budget", Double),
     Column("risk_spent", Double, nullable=False),
     Column("next_seed", BigInteger, nullable=False),
+    Column("watched_since", Double, nullable=False),
+    Column("alarms", Integer, nullable=False),
+    Column("fell_back_to", Integer),
+    Column("halt", Text),
 )
 versions = Table(
     "versions",
@@ -42,6 +46,7 @@ versions = Table(
     Column("switch", Text),
     Column("rung_of", Integer),
     Column("tau", Double),
+    Column("approved_by", Text),
 )
 floors = Table(
     "floors",
@@ -76,10 +81,10 @@ audit_events = Table(
     "audit_events",
     metadata,
     Column("id", Integer, primary_key=True, autoincrement=False),
-    Column("time", Text, nullable=False),
+    Column("time", Text, nullable=False, index=True),
     Column("kind", Text, nullable=False),
     Column("actor", Text, nullable=False),
-    Column("version", Integer),
+    Column("version", Integer, index=True),
     Column("deployed", Integer, nullable=False),
     Column("reason", Text, nullable=False),
     Column("writes", Text, nullable=False),
@@ -93,5 +98,20 @@ leases = Table(
     Column("holder", Text, nullable=False),
     Column("expires_at", Double, nullable=False),
 )
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("role", Text, nullable=False),
+    Column("sha256", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked", Boolean, nullable=False),
+)
+notes = Table(
+    "notes",
+    metadata,
+    Column("topic", Text, primary_key=True),
+    Column("content", JSON, nullable=False),
+)
 
-TABLE_OF: dict[type[Row], Table] = {Head: head, Version: versions, Floor: floors, Trial: trials}
+TABLE_OF: dict[type[Row], Table] = {Head: head, Version: versions, Floor: floors, Trial: trials, Token: tokens}

@@ -3,8 +3,9 @@
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from certification import risk
 from controller.rules import decide, events
@@ -16,12 +17,13 @@ from spar.settings import Settings
 class World:
     def __init__(self, **gate):
         self.settings = Settings.layered({"task": {"return_range": (0, 10)}, "gate": {"floor": 5} | gate})
-        self.state, self.trials = State(), {}
+        self.state, self.trials, self.now = State(), {}, 0
         self.apply(events.Found("w", "first", "test", 0))
         self.apply(events.SettingsRead())
 
     def apply(self, event):
-        if change := decide(self.state, event, self.settings, 0):
+        self.now += 1
+        if change := decide(self.state, event, self.settings, self.now):
             self.state = self.state.after(change)
             self.trials |= {row.version: row for row in change.rows if isinstance(row, Trial)}
 
@@ -62,6 +64,9 @@ class World:
     def promoted(self, digest, bound=None):
         self.apply(events.Approve(number := self.passed(digest, bound)))
         return number
+
+    def alarm(self):
+        self.apply(events.Alarm(self.state.head.incumbent, self.state.head.watched_since, "Low."))
 
     def stages(self):
         return [version.state.value for version in self.state.versions.values()]
@@ -197,50 +202,120 @@ def test_a_rising_floor_follows_the_bound_and_voids_the_waiting():
     assert world.state.floor.value == 7.5
 
 
-KINDS = ["submit", "begin", "pass", "fail", "approve", "polyak", "rung", "arrive", "screened", "passed"]
-KINDS += ["reject", "rollback", "to", "clear", "pause", "floor", "read"]
+def test_two_approvers_must_differ_and_an_approval_lapses_with_the_incumbent(world):
+    first, second = world.passed("a"), world.passed("b")
+    world.edit(promotion={"approvers": 2})
+    world.apply(events.Approve(first, approver="one"))
+    world.apply(events.Approve(second, approver="one"))
+    for approver in ("one", None):
+        with pytest.raises(Refused):
+            world.apply(events.Approve(first, approver=approver))
+    assert world.state.head.incumbent == 1
+    world.apply(events.Approve(first, approver="other"))
+    world.apply(events.Screened(second, first))
+    world.apply(events.Approve(second, approver="other"))
+    assert world.state.head.incumbent == first
 
 
-@settings(max_examples=300)
-@given(st.lists(st.tuples(st.sampled_from(KINDS), st.integers(0, 3)), min_size=20, max_size=60), st.booleans())
-def test_no_order_of_events_deploys_a_version_without_its_own_pass(moves, rising):
-    world = World(rising_floor=rising)
-    for kind, back in moves:
-        before, number = world.state, max(1, len(world.state.versions) - back)
-        direct = {
-            "submit": lambda: world.submit(f"p{back}"),  # noqa: B023
-            "passed": lambda: world.passed(f"p{back}", 6 + back),  # noqa: B023
-            "begin": lambda: world.begin(number),  # noqa: B023
-            "floor": lambda: world.edit(gate={"floor": 3 + back}),  # noqa: B023
-        }
-        event = {
-            "approve": events.Approve(number),
-            "polyak": events.Approve(number, "polyak"),
-            "rung": events.AddRung(number, f"r{back}", 0.5),
-            "arrive": events.Arrive(number),
-            "screened": events.Screened(number, before.head.incumbent),
-            "reject": events.Reject(number),
-            "rollback": events.Rollback(),
-            "to": events.Rollback(number),
-            "clear": events.Clear(number),
-            "pause": events.Pause(back == 0),
-            "read": events.SettingsRead(),
-        }.get(kind)
-        with suppress(SparError):
-            if event:
-                world.apply(event)
-            elif kind in direct:
-                direct[kind]()
-            elif number in world.trials:
-                world.judge(number, kind)
+def test_an_alarm_goes_one_step_back_and_the_fallbacks_alarm_halts(world):
+    good, bad = world.promoted("a"), world.promoted("b")
+    world.alarm()
+    assert (world.stages(), world.state.head.paused) == (["retired", "deployed", "revoked"], False)
+    with pytest.raises(Refused):
+        world.apply(events.Alarm(bad, 0, "late"))
+    world.alarm()
+    assert (world.state.head.incumbent, world.state.head.paused) == (good, True)
+    assert "world has probably changed" in world.state.head.halt
+    with pytest.raises(Refused):
+        world.alarm()
+    world.apply(events.Pause(False))
+    assert (world.state.head.halt, world.state.head.watched_since) == (None, world.now)
 
-        state, incumbent = world.state, world.state.incumbent
+
+def test_a_second_successor_that_fails_live_pauses_promotion(world):
+    for digest, paused in (("a", False), ("b", True)):
+        world.promoted(digest)
+        world.alarm()
+        assert (world.state.head.incumbent, world.state.head.paused, world.state.head.halt) == (1, paused, None)
+
+
+def recent_versions():
+    return st.integers(0, 3)
+
+
+class AnyOrder(RuleBasedStateMachine):
+    @initialize(rising=st.booleans(), approvers=st.sampled_from([1, 1, 2]))
+    def found(self, rising, approvers):
+        self.world = World(rising_floor=rising)
+        self.world.edit(promotion={"approvers": approvers})
+        self.before, self.ever_deployed = self.world.state, {1}
+
+    def attempt(self, *steps):
+        for step in steps:
+            with suppress(SparError, KeyError):
+                step() if callable(step) else self.world.apply(step)
+            self.only_a_valid_certificate_deploys()
+
+    def number(self, back):
+        return max(1, len(self.world.state.versions) - back)
+
+    @rule(name=st.sampled_from("abcd"), bound=st.integers(6, 9), approvers=st.lists(st.sampled_from("xy"), max_size=3))
+    def pass_a_candidate(self, name, bound, approvers):
+        self.attempt(lambda: self.world.passed(name, bound))
+        self.attempt(*(events.Approve(self.number(0), approver=approver) for approver in approvers))
+
+    @rule(name=st.sampled_from("abcd"))
+    def submit(self, name):
+        self.attempt(events.Submit(name, "test"))
+
+    @rule(back=recent_versions(), verdict=st.sampled_from([None, "pass", "fail", "inconclusive"]))
+    def examine(self, back, verdict):
+        number = self.number(back)
+        self.attempt(events.Screened(number, self.world.state.head.incumbent), lambda: self.world.begin(number))
+        self.attempt(lambda: verdict and self.world.judge(number, verdict))
+
+    @rule(back=recent_versions(), switch=st.sampled_from(["hard", "polyak"]), approver=st.sampled_from("xy"))
+    def approve(self, back, switch, approver):
+        self.attempt(events.Approve(self.number(back), switch, approver=approver))
+
+    @rule(back=recent_versions(), kind=st.sampled_from([events.Reject, events.Clear, events.Rollback, events.Arrive]))
+    def act(self, back, kind):
+        self.attempt(kind(self.number(back)))
+
+    @rule(back=recent_versions(), name=st.sampled_from("ar"))
+    def add_a_rung(self, back, name):
+        self.attempt(events.AddRung(self.number(back), name, 0.5))
+
+    @rule(alarm=st.booleans())
+    def go_back(self, alarm):
+        self.attempt(self.world.alarm if alarm else events.Rollback())
+
+    @rule(
+        event=st.sampled_from([events.Pause(True), events.Pause(False), events.SettingsRead(), events.Restored("", 9)])
+    )
+    def steer(self, event):
+        self.attempt(event)
+
+    @rule(floor=st.integers(3, 6))
+    def edit_the_floor(self, floor):
+        self.world.edit(gate={"floor": floor})
+
+    def only_a_valid_certificate_deploys(self):
+        before, state = self.before, self.world.state
+        incumbent = state.incumbent
         assert [v.number for v in state.versions.values() if v.state is Stage.DEPLOYED] == [incumbent.number]
         assert incumbent.digest not in state.revoked
         assert before.head.risk_spent <= state.head.risk_spent < 0.05
-        if incumbent.number != 1:
-            trial = world.trials[incumbent.number]
-            assert (trial.result["verdict"], trial.claim["digest"]) == ("pass", incumbent.digest)
-        if incumbent.number != before.head.incumbent and kind not in ("rollback", "to"):
+        for number in set(filter(state.may_serve, state.versions)) - {1}:
+            trial = self.world.trials[number]
+            assert (trial.result["verdict"], trial.claim["digest"]) == ("pass", state.versions[number].digest)
+        if incumbent.number not in self.ever_deployed:
             assert not before.head.paused
             assert incumbent.lower_bound >= before.floor.value
+            assert before.floor.setting == self.world.settings.gate.floor
+        self.before = state
+        self.ever_deployed.add(incumbent.number)
+
+
+TestAnyOrder = AnyOrder.TestCase
+TestAnyOrder.settings = settings(max_examples=150, stateful_step_count=40)

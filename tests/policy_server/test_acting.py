@@ -1,4 +1,5 @@
 import math
+import shutil
 import time
 
 import numpy as np
@@ -6,8 +7,8 @@ import pytest
 from scipy import stats
 
 from controller import acts
+from controller.rules import events
 from spar.errors import BadInput
-from spar.settings import ServerSettings
 from tests import graphs, rig, tasks
 from tests.rig import logged
 
@@ -228,10 +229,11 @@ def test_an_action_that_is_not_finite_is_never_served(tmp_path):
         assert act(client).status_code == 200
 
 
-def test_a_damaged_new_version_leaves_the_old_one_serving(workspace, client):
+def test_a_damaged_new_version_with_no_spare_leaves_the_old_one_serving(workspace, client):
     number = rig.offer(workspace, tasks.linear(0.9))
     rig.settle(workspace)
     (workspace.folder / "policies" / rig.version(workspace, number).digest / "policy.onnx").write_bytes(b"junk")
+    shutil.rmtree(workspace.folder / "spares")
     with pytest.raises(BadInput, match="damaged"):
         acts.approve(workspace, number, None, "", "test")
     acts.commit(workspace, acts.events.Approve(number))
@@ -239,18 +241,16 @@ def test_a_damaged_new_version_leaves_the_old_one_serving(workspace, client):
     assert act(client).json()["version"] == 1
 
 
-def test_a_token_guards_actions_and_not_probes(workspace, monkeypatch):
-    monkeypatch.setenv("SPAR_SERVER__TOKEN", "sixteen-or-more-characters")
-    workspace.reload()
-    with rig.served(workspace) as client:
-        assert (act(client).status_code, client.get("/healthz").status_code) == (401, 200)
-        assert [client.get(f"/v2/models/policy{rest}").status_code for rest in ("", "/ready")] == [401, 200]
-        client.headers["authorization"] = "Bearer sixteen-or-more-characters"
-        assert act(client).status_code == 200
-
-
-def test_nothing_listens_beyond_loopback_without_a_token():
-    from policy_server.address import listen
-
-    with pytest.raises(BadInput, match="needs a token"):
-        listen(ServerSettings(host="0.0.0.0"), 0)
+def test_a_token_guards_actions_and_not_probes_until_it_is_revoked(workspace, client):
+    viewer, robot = rig.token(workspace, "dashboard", "viewer"), rig.token(workspace, "robot", "client")
+    rig.eventually(lambda: act(client).status_code == 401)
+    assert client.get("/healthz").status_code == 200
+    assert [client.get(f"/v2/models/policy{rest}").status_code for rest in ("", "/ready")] == [401, 200]
+    client.headers.update(viewer)
+    assert act(client).status_code == 403
+    client.headers.update(robot)
+    assert act(client).status_code == 200
+    acts.commit(workspace, events.RevokeToken("robot"))
+    rig.eventually(lambda: act(client).status_code == 401)
+    del client.headers["authorization"]
+    assert act(client).status_code == 401

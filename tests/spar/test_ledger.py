@@ -1,21 +1,30 @@
-import sqlite3
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from datetime import UTC, datetime, timedelta, timezone
 from functools import partial
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from controller import acts
 from spar.errors import BadInput, Refused
-from spar.ledger import Ledger, lease, schema
+from spar.ledger import lease, schema
 from spar.ledger.submission import submit
+from spar.workspace import Workspace
+from tests import rig
 from tests.rig import eventually
+
+pytestmark = pytest.mark.usefixtures("database")
 
 
 def run_sql(workspace, statement):
-    with closing(sqlite3.connect(workspace.folder / "ledger.db")) as connection, connection:
-        connection.execute(statement)
+    with workspace.ledger.transaction(write=True) as connection:
+        connection.exec_driver_sql(statement)
+
+
+def add_version(ledger, digest):
+    return ledger.apply(partial(submit, digest=digest, origin="test"), "test")
 
 
 def test_the_migrations_make_the_schema(workspace):
@@ -28,7 +37,7 @@ def test_the_migrations_make_the_schema(workspace):
 def test_a_ledger_from_a_newer_spar_is_refused(workspace):
     run_sql(workspace, "UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(BadInput, match="newer spar"):
-        Ledger(workspace.folder / "ledger.db")
+        Workspace(workspace.folder).ledger.state()
 
 
 @pytest.mark.parametrize(
@@ -41,11 +50,11 @@ def test_a_ledger_from_a_newer_spar_is_refused(workspace):
         "UPDATE versions SET state = 'awaiting_approval' WHERE number = 2",
         "UPDATE head SET incumbent = 2",
         "UPDATE floors SET value = 0",
-        "UPDATE floors SET terms = 'x'",
+        "UPDATE floors SET terms = '1'",
     ],
 )
 def test_verification_finds_an_edit(workspace, statement):
-    workspace.ledger.apply(partial(submit, digest="abc", origin="test"), "test")
+    add_version(workspace.ledger, "abc")
     assert workspace.ledger.verify()["id"] == 3
     run_sql(workspace, statement)
     with pytest.raises(Refused):
@@ -54,7 +63,7 @@ def test_verification_finds_an_edit(workspace, statement):
 
 def test_writers_at_once_each_see_the_others_change(workspace):
     def write(number):
-        Ledger(workspace.folder / "ledger.db").apply(partial(submit, digest=str(number), origin="test"), "test")
+        add_version(Workspace(workspace.folder).ledger, str(number))
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, range(16)))
@@ -63,9 +72,45 @@ def test_writers_at_once_each_see_the_others_change(workspace):
 
 
 def test_a_role_has_one_holder_until_its_lease_expires(workspace):
-    run_sql(workspace, "INSERT INTO leases VALUES ('controller', 'a dead process', 1e12)")
+    run_sql(workspace, "INSERT INTO leases VALUES ('controller', 'elsewhere 1 a', 1e12)")
     with lease.Lease(workspace.ledger, "controller") as second:
         assert not second.held
         run_sql(workspace, "UPDATE leases SET expires_at = 0")
         eventually(lambda: second.held)
     assert lease.roles_held(workspace.ledger) == []
+
+
+def test_a_holder_that_died_on_this_machine_is_replaced_at_once(workspace):
+    with subprocess.Popen(["sleep", "60"]) as process:
+        run_sql(workspace, f"INSERT INTO leases VALUES ('controller', '{lease._machine()} {process.pid} a', 1e12)")
+        assert lease.roles_held(workspace.ledger) == ["controller"]
+        process.kill()
+    with lease.Lease(workspace.ledger, "controller") as second:
+        assert second.held
+
+
+def test_an_earlier_head_shows_a_tail_that_was_cut_off_with_its_rows(workspace):
+    earlier = workspace.ledger.verify()["hash"]
+    add_version(workspace.ledger, "abc")
+    head = workspace.ledger.verify(earlier)["hash"]
+    run_sql(workspace, "DELETE FROM audit_events WHERE id = 3")
+    run_sql(workspace, "DELETE FROM versions WHERE number = 2")
+    assert workspace.ledger.verify()["id"] == 2
+    with pytest.raises(Refused, match="cut short"):
+        workspace.ledger.verify(head)
+
+
+def test_the_log_says_which_version_served_at_a_time(workspace):
+    moments = [datetime(2000, 1, 1, tzinfo=UTC), datetime.now(timezone(timedelta(hours=9)))]
+    rig.promote(workspace)
+    moments.append(datetime.now(timezone(timedelta(hours=-7))))
+    acts.rollback(workspace, None, "", "test")
+    assert list(map(workspace.ledger.deployed_at, [*moments, datetime.now(UTC)])) == [None, 1, 2, 1]
+
+
+def test_a_reader_that_follows_sees_what_a_new_one_does(workspace):
+    follower = Workspace(workspace.folder).ledger
+    for step in (lambda: rig.promote(workspace), lambda: acts.rollback(workspace, None, "", "test")):
+        follower.state()
+        step()
+        assert follower.state() == Workspace(workspace.folder).ledger.state()

@@ -10,6 +10,7 @@ from spar.graphs import read_policy
 from spar.policy import PolicyStore, Spaces
 from spar.runner import Runner
 from spar.settings import PolicySettings
+from spar.store import Store
 from tests import tasks
 from tests.rig import policy_of
 
@@ -34,9 +35,10 @@ def test_the_digest_covers_weights_limits_and_exploration():
 
 
 def test_the_store_refuses_bytes_that_changed(tmp_path):
-    store, policy = PolicyStore(tmp_path), policy_of(tasks.linear(1), LIMITED)
+    store, policy = PolicyStore(tmp_path, Store(tmp_path)), policy_of(tasks.linear(1), LIMITED)
     assert store.get(store.put(policy)) == policy
     tasks.save(tasks.linear(2), tmp_path / policy.digest / "policy.onnx")
+    (tmp_path / policy.spare[0]).write_bytes(policy_of(tasks.linear(2), LIMITED).spare[1])
     with pytest.raises(BadInput, match="does not match its digest"):
         store.get(policy.digest)
 

@@ -20,8 +20,8 @@ def test_the_commented_file_reads_back_as_it_was_written(tmp_path):
     assert read(tmp_path, settings.commented()) == settings
 
 
-def test_a_token_is_never_written():
-    assert "s3cret" not in Settings.layered({"server": {"token": "s3cret" * 4}}).commented()
+def test_a_secret_is_never_written():
+    assert "s3cret" not in Settings.layered({"operator": {"webhook_secret": "s3cret" * 4}}).commented()
 
 
 def test_the_environment_overrides_one_setting_and_leaves_its_neighbours(tmp_path, monkeypatch):

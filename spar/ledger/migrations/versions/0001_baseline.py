@@ -18,6 +18,10 @@ def upgrade() -> None:
         Column("risk_budget", Double),
         Column("risk_spent", Double, nullable=False),
         Column("next_seed", BigInteger, nullable=False),
+        Column("watched_since", Double, nullable=False),
+        Column("alarms", Integer, nullable=False),
+        Column("fell_back_to", Integer),
+        Column("halt", Text),
     )
     op.create_table(
         "versions",
@@ -39,6 +43,7 @@ def upgrade() -> None:
         Column("switch", Text),
         Column("rung_of", Integer),
         Column("tau", Double),
+        Column("approved_by", Text),
     )
     op.create_table(
         "floors",
@@ -69,10 +74,10 @@ def upgrade() -> None:
     op.create_table(
         "audit_events",
         Column("id", Integer, primary_key=True, autoincrement=False),
-        Column("time", Text, nullable=False),
+        Column("time", Text, nullable=False, index=True),
         Column("kind", Text, nullable=False),
         Column("actor", Text, nullable=False),
-        Column("version", Integer),
+        Column("version", Integer, index=True),
         Column("deployed", Integer, nullable=False),
         Column("reason", Text, nullable=False),
         Column("writes", Text, nullable=False),
@@ -84,4 +89,17 @@ def upgrade() -> None:
         Column("role", Text, primary_key=True),
         Column("holder", Text, nullable=False),
         Column("expires_at", Double, nullable=False),
+    )
+    op.create_table(
+        "tokens",
+        Column("name", Text, primary_key=True),
+        Column("role", Text, nullable=False),
+        Column("sha256", Text, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("revoked", Boolean, nullable=False),
+    )
+    op.create_table(
+        "notes",
+        Column("topic", Text, primary_key=True),
+        Column("content", JSON, nullable=False),
     )

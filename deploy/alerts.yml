@@ -1,0 +1,60 @@
+# Prometheus alert rules. Scrape /metrics on every server and controller, in jobs whose names begin with "spar".
+# With several workspaces, add the label that tells them apart to each max() and sum().
+groups:
+  - name: spar
+    rules:
+      - alert: SparHalted
+        expr: max(spar_halted) == 1
+        labels: {severity: page}
+        annotations:
+          summary: A version raised an alarm and is still serving. See `spar status`.
+      - alert: SparAlarm
+        expr: max(increase(spar_alarms_total[15m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: Live returns fell under the floor. See `spar audit show`.
+      - alert: SparUnwatched
+        expr: max(spar_controller_active) == 0 or absent(spar_controller_active)
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: No controller is active, so nothing watches live returns.
+      - alert: SparDown
+        expr: up{job=~"spar.*"} == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+      - alert: SparServerBehind
+        expr: spar_following == 0 or spar_served_version != scalar(max(spar_deployed_version))
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} would not follow a rollback. Its /readyz says why."
+      - alert: SparPolicyFaults
+        expr: sum(increase(spar_policy_faults_total[5m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: The policy gave no usable action for some observations.
+      - alert: SparExperienceLost
+        expr: increase(spar_records_lost_total[5m]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} cannot log steps, so the monitor does not see them. Is its disk full?"
+      - alert: SparRewardsMissing
+        expr: max(delta(spar_missing_rewards[30m])) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: Episodes lack a reward or an end. The monitor counts them as the best.
+      - alert: SparTrouble
+        expr: max(spar_troubles) > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: The controller cannot do one of its duties. See `spar status`.
+      - alert: SparApprovalWaiting
+        expr: max(spar_awaiting_approval) > 0
+        for: 4h
+        labels: {severity: ticket}
+        annotations:
+          summary: A candidate has passed, and waits for approval.

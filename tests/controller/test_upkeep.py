@@ -1,0 +1,85 @@
+import time
+
+import pytest
+
+from controller import acts, backup, retention
+from controller.rules import events
+from spar.errors import BadInput
+from spar.workspace import Workspace
+from tests import rig, tasks
+from training import checkpoints
+
+
+def episodes(workspace):
+    return [episode.rewards.tolist() for episode in workspace.reader(horizon=None, in_start_order=True).poll()]
+
+
+def test_a_backup_moves_a_running_workspace_to_shared_storage_and_back(workspace, tmp_path, postgres, monkeypatch):
+    rig.promote(workspace)
+    with rig.served(workspace) as client:
+        rig.play(client, tasks.Copy(), 0)
+    with rig.served(workspace) as client:
+        rig.play(client, tasks.Copy(), 1)
+        assert rig.spar("backup", tmp_path / "one.tar", "--dir", tmp_path).returncode == 0
+    head, played = workspace.ledger.verify()["hash"], episodes(workspace)
+    with monkeypatch.context() as patch:
+        patch.setenv("SPAR_STORAGE__LEDGER", postgres.new_database())
+        patch.setenv("SPAR_STORAGE__FILES", str(tmp_path / "share"))
+        assert rig.spar("restore", tmp_path / "one.tar", "--dir", tmp_path / "moved", "--json").json["paused"]
+        with pytest.raises(BadInput, match="already holds"):
+            backup.restore(tmp_path / "one.tar", tmp_path / "twice")
+        assert not (tmp_path / "moved" / "ledger.db").exists()
+        backup.back_up(Workspace(tmp_path / "moved"), tmp_path / "two.tar", experience=True)
+    again = backup.restore(tmp_path / "two.tar", tmp_path / "again")
+    assert again.ledger.verify(head)["kind"] == "restored"
+    assert (episodes(again), len(played)) == (played, 2)
+    assert again.ledger.evidence(1) == workspace.ledger.evidence(1)
+    assert again.ledger.state().head.risk_spent == workspace.ledger.state().head.risk_spent
+    assert acts.rollback(again, None, "", "test").head.incumbent == 1
+
+
+def test_a_backup_and_a_restore_overwrite_nothing_and_half_an_archive_leaves_nothing(workspace, tmp_path):
+    backup.back_up(workspace, archive := tmp_path / "b.tar", experience=False)
+    for overwrite in (lambda: backup.back_up(workspace, archive, False), lambda: backup.restore(archive, tmp_path)):
+        with pytest.raises(BadInput, match="already exists"):
+            overwrite()
+    content = archive.read_bytes()
+    for end in (100, len(content) // 2, content.index(b"spares/")):
+        archive.write_bytes(content[:end])
+        with pytest.raises(BadInput):
+            backup.restore(archive, tmp_path / "new")
+        assert not (tmp_path / "new").exists()
+
+
+def test_retention_deletes_old_experience_but_none_that_an_open_trial_needs(tmp_path):
+    workspace = rig.make_workspace(
+        tmp_path, base={"task": {"return_range": (0, 10)}}, gate={"floor": 6, "evidence": "canary"}
+    )
+    with rig.served(workspace) as client:
+        rig.play(client, tasks.Copy(), 0)
+    retention.prune(workspace, time.time())
+    number = rig.offer(workspace, tasks.linear(0.9))
+    rig.tick_until(rig.Controller(workspace), lambda: rig.version(workspace, number).trial)
+    retention.prune(workspace, time.time() + 3600)
+    assert len(episodes(workspace)) == 1
+    acts.commit(workspace, events.Reject(number))
+    retention.prune(workspace, time.time() + 3600)
+    assert episodes(workspace) == []
+
+
+@pytest.mark.usefixtures("database")
+@pytest.mark.parametrize(
+    "archive", sorted((rig.ROOT / "tests" / "stored").glob("*.tar.xz")), ids=lambda path: path.name
+)
+def test_a_workspace_of_each_released_format_opens_whole(archive, tmp_path):
+    """Each holds a first policy, a deployed one that the trainer made, a token and three episodes. Never remake one."""
+    workspace = backup.restore(archive, tmp_path)
+    state = workspace.ledger.state()
+    assert (state.incumbent.verdict, state.incumbent.origin, list(state.tokens)) == ("pass", "trainer", ["robot"])
+    assert list(map(len, episodes(workspace))) == [10] * 3
+    assert checkpoints.read(workspace.checkpoint)[0].updates > 0
+    rig.spar("export", "--dir", tmp_path, "--out", tmp_path / "exported")
+    assert rig.spar("verify", tmp_path / "exported").returncode == 0
+    with rig.served(workspace) as client:
+        client.headers["authorization"] = "Bearer secret-of-robot"
+        assert rig.play(client, tasks.Copy(), 0)[0]["version"] == state.head.incumbent
