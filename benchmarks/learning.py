@@ -26,14 +26,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--set", action="append", default=[], help="a line of TOML, such as training.simulator_steps=0")
     parser.add_argument("--ungated", action="store_true")
-    parser.add_argument("--live-ratio", type=float, default=1, help="live steps for each step in the simulator")
     parser.add_argument("--jobs", type=int)
     given = parser.parse_args()
     runs = []
     for seed, case in product(given.seeds, given.cases):
         env, start = case.split("=", 1)
         policy, dataset = (start, None) if start.endswith(".onnx") else (None, start)
-        runs.append(Run(env, policy, dataset, seed, given.steps, tuple(given.set), not given.ungated, given.live_ratio))
+        runs.append(Run(env, policy, dataset, seed, given.steps, tuple(given.set), not given.ungated))
     header = ["Run", "Seed", "Start", "Final", "Promotions", "Under the floor", "Evidence episodes", "Seconds to 90"]
     table(header, sorted(map(row, perform_all(given.results, runs, given.jobs)), key=str))
 

@@ -46,8 +46,6 @@ class Run(NamedTuple):
     settings: tuple[str, ...] = ()
     """Lines of TOML."""
     gated: bool = True
-    live_ratio: float = 1
-    """Live steps for each step in the simulator."""
 
     @property
     def key(self) -> dict[str, Any]:
@@ -111,7 +109,7 @@ def _learn(workspace: Workspace, run: Run, began: float) -> list[tuple[int, int,
     history, feed, runner = [(1, 0, time.monotonic() - began)], trainer.feed, Runner(workspace.policy(1))
     with closing(Controller(workspace)) as controller, closing(writer):
         while feed.steps < run.steps:
-            if not trainer.tick() or feed.live_steps < run.live_ratio * feed.simulator_steps:
+            if not trainer.tick() or feed.live_steps < feed.simulator_steps:
                 count = 32 if run.env == "corridor" else 1
                 for episode in simulators.run(runner, rng.integers(len(seeds.TRAINING), size=count).tolist()):
                     _log_as_live(writer, episode, history[-1][0])

@@ -86,7 +86,7 @@ def rates(contestants: dict[str, Work], seconds: float, device: torch.device) ->
 
 def on_a_core(seconds: float, device: torch.device) -> None:
     # With layer normalisation it has the same products, and they go where the counter sees them.
-    counted = ours(replace(PRESETS["gcql"], normalisation="layer"), Phase.PRETRAIN, device)
+    counted = ours(replace(PRESETS["gcql"], layer_norm=True), Phase.PRETRAIN, device)
     with FlopCounterMode(display=False) as counter:
         counted()
     left, right = torch.randn(2816, 256), torch.randn(256, 256)

@@ -104,7 +104,7 @@ def verify(desk: Caller, head: str | None = None) -> Report:
 async def submit(
     desk: Caller,
     request: Request,
-    model: Annotated[str | None, Query(pattern=r"^models:/[\w. @/-]{1,300}$")] = None,
+    model: Annotated[str | None, Query(pattern=r"^models:/[\w. @/-]+$")] = None,
     name: Annotated[str, Query(pattern=r"^[^\x00]{1,255}$")] = "upload",
 ) -> Report:
     """Submit the ONNX graph that is the body, or a registered model."""

@@ -186,8 +186,8 @@ class TrainingSettings(Record):
 
     dataset: Path | None = None
     """An offline data set in D4RL's HDF5 layout."""
-    preset: Literal["default", "rlpd", "crossq", "gcql", "gctd3bc"] = "default"
-    """The algorithm: spar's own, two larger ones for a GPU, or one of the two in the APL paper."""
+    preset: Literal["default", "rlpd", "gcql", "gctd3bc"] = "default"
+    """The algorithm: spar's own, a larger one for a GPU, or one of the two in the APL paper."""
     reset: Reset | Literal["auto"] | None = None
     """Which weights train, and from what start. `auto` goes from lora to none to full as progress stalls."""
     reset_layers: int = Field(2, ge=1)

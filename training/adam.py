@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-_SQUARES_DECAY = 0.999
+_BETAS = 0.9, 0.999
 
 
 def flatten(weights: list[nn.Parameter]) -> Tensor:
@@ -14,9 +14,9 @@ def flatten(weights: list[nn.Parameter]) -> Tensor:
 
 
 class Adam:
-    def __init__(self, weights: list[nn.Parameter], learning_rate: float, momentum: float = 0.9) -> None:
+    def __init__(self, weights: list[nn.Parameter], learning_rate: float) -> None:
         self.flat = flatten(weights)
-        self._weights, self._learning_rate, self._momentum = weights, learning_rate, momentum
+        self._weights, self._learning_rate = weights, learning_rate
         # One more entry averages a gradient that is always 1. That is Adam's correction for starting from zero,
         # with no count of steps on the host.
         self._one = self.flat.new_ones(1)
@@ -26,7 +26,7 @@ class Adam:
     def descend(self, loss: Tensor) -> None:
         parts = torch.autograd.grad(loss, self._weights, materialize_grads=True)
         gradient = torch.cat([*(part.reshape(-1) for part in parts), self._one])
-        self._mean.lerp_(gradient, 1 - self._momentum)
-        self._square.lerp_(gradient.square_(), 1 - _SQUARES_DECAY)
+        self._mean.lerp_(gradient, 1 - _BETAS[0])
+        self._square.lerp_(gradient.square_(), 1 - _BETAS[1])
         step = self._mean / self._square.sqrt().add_(1e-8)
         self.flat.addcdiv_(step[:-1], step[-1], value=-self._learning_rate)

@@ -21,27 +21,6 @@ class Stacked(nn.Module):
         self.bias = nn.Parameter(torch.zeros(count, 1, fan_out))
 
 
-class BatchNorm(nn.Module):
-    """Of every critic's units, with no gain or bias of its own."""
-
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, count: int, units: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(count, 1, units))
-        self.register_buffer("variance", torch.ones(count, 1, units))
-
-    def forward(self, x: Tensor, only: Tensor | slice | None) -> Tensor:
-        """By the batch's own moments while the critics learn, and otherwise by their running averages."""
-        if only is not None:
-            return (x - self.mean[only]) * (self.variance[only] + 1e-3).rsqrt()
-        critics = zip(x, self.mean, self.variance, strict=True)
-        return torch.stack(
-            [functional.batch_norm(rows, m[0], v[0], training=True, momentum=0.01, eps=1e-3) for rows, m, v in critics]
-        )
-
-
 class Critics(nn.Module):
     """Q(s, a) from each critic. A discrete action comes as probabilities, and gets its expected value."""
 
@@ -50,8 +29,8 @@ class Critics(nn.Module):
 
     def __init__(self, mean: Array, deviation: Array, action_scale: Tensor, discrete: bool, recipe: Recipe) -> None:
         super().__init__()
-        self._discrete, self._layer_norm = discrete, recipe.normalisation == "layer"
-        self._one_by_one = recipe.hidden_size >= WIDE and recipe.normalisation is None and AVAILABLE
+        self._discrete, self._layer_norm = discrete, recipe.layer_norm
+        self._one_by_one = recipe.hidden_size >= WIDE and not recipe.layer_norm and AVAILABLE
         shift, gain = torch.tensor(-mean / deviation), torch.tensor(1 / deviation)
         if not discrete:
             shift, gain = torch.cat([shift, torch.zeros(len(action_scale))]), torch.cat([gain, 1 / action_scale.cpu()])
@@ -60,8 +39,6 @@ class Critics(nn.Module):
         sizes = [len(shift), recipe.hidden_size, recipe.hidden_size, len(action_scale) if discrete else 1]
         self.layers = [Stacked(recipe.critics, fan_in, fan_out) for fan_in, fan_out in pairwise(sizes)]
         self._registered = nn.ModuleList(self.layers)
-        normalised = sizes[:-1] if recipe.normalisation == "batch" else []
-        self._batch_norms = nn.ModuleList(BatchNorm(recipe.critics, size) for size in normalised)
         self.to(action_scale.device)
 
     def forward(self, observations: Tensor, actions: Tensor, only: Tensor | slice | None = None) -> Tensor:
@@ -77,12 +54,10 @@ class Critics(nn.Module):
             values = torch.stack([perceptron(x, critic) for critic in critics])
             return (values * actions).sum(dim=2) if self._discrete else values[:, :, 0]
         x = x.expand(len(layers[0][0]), -1, -1)
-        for depth, (weight, bias) in enumerate(layers):
-            x = self._batch_norms[depth](x, only) if self._batch_norms else x
-            if depth == len(layers) - 1:
-                break
+        for weight, bias in layers[:-1]:
             x = torch.bmm(x, weight).add_(bias)
             x = (functional.layer_norm(x, weight.shape[-1:]) if self._layer_norm else x).relu_()
+        weight, bias = layers[-1]
         if self._discrete:
             return (torch.baddbmm(bias, x, weight) * actions).sum(dim=2)
         return (x * weight.mT).sum(dim=2) + bias[:, 0]

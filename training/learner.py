@@ -42,11 +42,10 @@ class Learner:
 
     def restart(self, actor: Actor) -> None:
         """Go on with this actor, and with whichever weights now take gradients. Call it after a reset."""
-        self.actor, rate, momentum = actor, self._recipe.learning_rate, self._recipe.momentum
+        self.actor, rate = actor, self._recipe.learning_rate
         self._networks = networks = Networks(actor, self.critics, deepcopy(actor), deepcopy(self.critics))
-        self._critic_adam = Adam(_trained(self.critics), rate, momentum)
-        actor_rate = rate * self._recipe.actor_learning_share
-        self._actor_adam = Adam(_trained(actor) + _trained(self.objective), actor_rate, momentum)
+        self._critic_adam = Adam(_trained(self.critics), rate)
+        self._actor_adam = Adam(_trained(actor) + _trained(self.objective), rate * self._recipe.actor_learning_share)
         self._target_weights = flatten(_trained(networks.target_critics)), flatten(_trained(networks.target_actor))
         self._captures.forget()
 
@@ -76,7 +75,7 @@ class Learner:
     def diverged(self) -> bool:
         """Whether a weight is not finite, or a value is far beyond any that the rewards could add up to."""
         observations = self._replay.sample(64, (0,)).observations
-        largest = self.critics(observations, self.actor(observations), only=slice(None)).abs().max()
+        largest = self.critics(observations, self.actor(observations)).abs().max()
         possible = (self._replay.largest_reward / self._reward_unit + 1) / (1 - self._recipe.discount)
         return not (largest < _DIVERGENCE_FACTOR * possible and self._actor_adam.flat.isfinite().all())
 
@@ -93,8 +92,8 @@ class Learner:
         observations, actions = batch.observations.chunk(len(draws)), batch.actions.chunk(len(draws))
         actor_turns = [] if phase is Phase.EVALUATE else range(recipe.actor_delay - 1, len(draws), recipe.actor_delay)
         with torch.no_grad():
-            scaled = batch._replace(rewards=batch.rewards / self._reward_unit)
-            targets = objective.targets(networks, scaled).chunk(len(draws))
+            following = objective.next_values(networks, batch.next_observations)
+            targets = torch.addcmul(batch.rewards / self._reward_unit, batch.discounts, following).chunk(len(draws))
             anchors = dict(enumerate(actions))
             if self._anchor and actor_turns:
                 anchored = self._anchor(torch.cat([observations[turn] for turn in actor_turns]))

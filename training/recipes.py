@@ -15,7 +15,7 @@ class Recipe:
     and moves that anchor at each promotion.
     """
 
-    objective: Literal["td3", "cql", "crossq"] = "td3"
+    objective: Literal["td3", "cql"] = "td3"
     penalty: Literal["incumbent", "offline"] = "incumbent"
     """`offline` is APL: a whole batch is either recent, with W = 0, or from the offline buffer, with W = 1."""
     penalty_weight: float = 0.03
@@ -23,7 +23,6 @@ class Recipe:
     """TD3+BC's α = 2.5, as a weight on the cloning term."""
     reset: Reset | Literal["auto"] = "auto"
     offline_share: float = 0.5
-    recent_steps: int = 20_000
     online_start: int = 0
     """Recent transitions that there must be before any is drawn."""
     updates_per_step: float = 3
@@ -32,11 +31,10 @@ class Recipe:
     pretraining_updates: int = 20_000
     critics: int = 2
     hidden_size: int = 64
-    normalisation: Literal["layer", "batch"] | None = "layer"
+    layer_norm: bool = True
     normalise_rewards: bool = True
     batch_size: int = 128
     learning_rate: float = 1e-3
-    momentum: float = 0.9
     actor_learning_share: float = 1
     discount: float = 0.99
     lookahead: int = 3
@@ -63,7 +61,7 @@ _APL = Recipe(
     collect_steps=1000,
     pretraining_updates=100_000,
     hidden_size=256,
-    normalisation=None,
+    layer_norm=False,
     normalise_rewards=False,
     batch_size=256,
     learning_rate=3e-4,
@@ -91,24 +89,6 @@ PRESETS = {
         lookahead=1,
         target_rate=0.04,
         actor_delay=8,
-    ),
-    "crossq": Recipe(
-        objective="crossq",
-        penalty="offline",
-        penalty_weight=0,
-        reset="full",
-        offline_share=0,
-        recent_steps=200_000,
-        updates_per_step=1,
-        pretraining_updates=3000,
-        hidden_size=256,
-        normalisation="batch",
-        normalise_rewards=False,
-        batch_size=256,
-        momentum=0.5,
-        lookahead=1,
-        round=3,
-        actor_delay=3,
     ),
     "gcql": replace(
         _APL,

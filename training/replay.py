@@ -16,6 +16,7 @@ from training.actor import CPU
 from training.recipes import Recipe
 
 MOST_STEPS = 3_000_000
+RECENT_STEPS = 20_000
 
 
 class Batch(NamedTuple):
@@ -36,7 +37,7 @@ class Replay:
         action_size = spaces.choices or int(np.prod(spaces.action_shape))
         self._widths = [self.observation_size, action_size, 1, 1, self.observation_size]
         rows = max(2, int(megabytes * 2**20 / (4 * sum(self._widths))))
-        recent = min(recipe.recent_steps, rows // 2)
+        recent = min(RECENT_STEPS, rows // 2)
         self._capacities, self._added = (min(MOST_STEPS, rows - recent), recent), [0, 0]
         self._rows = torch.empty(sum(self._capacities), sum(self._widths), device=device)
         self._sizes = torch.zeros(2, dtype=torch.int64, device=device)

@@ -24,7 +24,7 @@ from training.devices import configure_torch
 from training.feed import Feed, noisy
 from training.learner import Learner, Phase
 from training.recipes import Recipe
-from training.replay import Replay
+from training.replay import RECENT_STEPS, Replay
 from training.resets import ESCALATION, KEEPS_ITS_VALUES, apply_reset
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class Trainer:
             reset=None,
             improve_at=WARM_UP_UPDATES,
             earned=WARM_UP_UPDATES,
-            steps=max(self.feed.steps - self._recipe.recent_steps, 0),
+            steps=max(self.feed.steps - RECENT_STEPS, 0),
         )
         return self.learner
 

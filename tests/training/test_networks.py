@@ -146,7 +146,7 @@ def test_wide_critics_on_a_cpu_have_the_values_and_gradients_of_batched_ones(mon
     for wide in (16, 17):
         monkeypatch.setattr("training.critics.WIDE", wide)
         torch.manual_seed(0)
-        recipe = Recipe(hidden_size=16, normalisation=None, critics=3)
+        recipe = Recipe(hidden_size=16, layer_norm=False, critics=3)
         critics = Critics(np.zeros(4, "f"), np.ones(4, "f"), torch.ones(2), discrete, recipe)
         for layer in critics.layers:
             layer.bias.data.normal_()

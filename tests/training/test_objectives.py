@@ -16,9 +16,9 @@ from tests.rig import policy_of
 from training.actor import Actor
 from training.blank import blank_graph
 from training.learner import Learner, Phase
-from training.objectives import CQL, TD3, CrossQ, Networks
+from training.objectives import CQL, TD3, Networks
 from training.recipes import PRESETS, Recipe
-from training.replay import Batch, Replay
+from training.replay import Replay
 from training.resets import apply_reset
 
 SPACES = Spaces(observation_shape=(1,), action_shape=(1,), low=(-1,), high=(1,))
@@ -36,10 +36,6 @@ def networks(*offsets, squash=()):
     return Networks(actor, critics, actor, critics)
 
 
-def into(states, reward=0.0, discount=1.0):
-    return Batch(STATES, ACTIONS, torch.ones(len(states)) * reward, torch.ones(len(states)) * discount, states)
-
-
 def steady_cql(nets, **recipe):
     objective = CQL(nets.actor, replace(PRESETS["gcql"], **recipe))
     objective.log_sigma.bias.data.fill_(-15)
@@ -48,8 +44,8 @@ def steady_cql(nets, **recipe):
 
 def test_td3_bootstraps_from_the_lower_critic_with_clipped_noise():
     nets = networks(3.0, 1.0)
-    assert TD3(nets.actor, Recipe(target_smoothing_sigma=0)).targets(nets, into(STATES, 1, 0.5)).tolist() == [2, 1]
-    values = TD3(nets.actor, PRESETS["gctd3bc"]).targets(nets, into(torch.zeros(5000, 1)))
+    assert TD3(nets.actor, Recipe(target_smoothing_sigma=0)).next_values(nets, STATES).tolist() == [2, 0]
+    values = TD3(nets.actor, PRESETS["gctd3bc"]).next_values(nets, torch.zeros(5000, 1))
     assert (values.min().item(), values.max().item()) == (0, 2)  # 1 ± 2 × 0.5
 
 
@@ -68,18 +64,8 @@ def test_td3s_losses():
 def test_gcql_bootstraps_from_the_lower_of_a_random_pair():
     nets = networks(0.0, 1.0, 2.0, 3.0, 4.0)
     objective = steady_cql(nets)
-    lowest = [round(objective.targets(nets, into(torch.zeros(1, 1))).item()) for _ in range(2000)]
+    lowest = [round(objective.next_values(nets, torch.zeros(1, 1)).item()) for _ in range(2000)]
     assert np.bincount(lowest, minlength=5) / 2000 == pytest.approx([0.4, 0.3, 0.2, 0.1, 0], abs=0.04)
-
-
-def test_crossq_bootstraps_from_its_own_lower_critic():
-    nets = networks(3.0, 1.0)
-    objective = CrossQ(nets.actor, PRESETS["crossq"])
-    objective.log_sigma.bias.data.fill_(-15)
-    objective.log_temperature.data.fill_(-50)
-    targets = objective.targets(nets, into(STATES, 1, 0.5))
-    # Q₁ = (3, 5) and Q₂ = (1, 3) against 1 + (2, 0) / 2
-    assert objective.critic_loss(nets, STATES, ACTIONS, targets, 0).item() == pytest.approx((1 + 16 + 1 + 4) / 2)
 
 
 def test_gcqls_critic_loss_has_the_penalty_only_when_weighted():

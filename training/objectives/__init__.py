@@ -2,9 +2,8 @@
 
 from training.objectives.base import Networks, Objective
 from training.objectives.cql import CQL
-from training.objectives.crossq import CrossQ
 from training.objectives.td3 import TD3
 
-OBJECTIVES: dict[str, type[Objective]] = {"td3": TD3, "cql": CQL, "crossq": CrossQ}
+OBJECTIVES: dict[str, type[Objective]] = {"td3": TD3, "cql": CQL}
 
 __all__ = ["OBJECTIVES", "Networks", "Objective"]

@@ -9,7 +9,6 @@ from spar.simulator import Player
 from training.actor import Actor
 from training.critics import Critics
 from training.recipes import Recipe
-from training.replay import Batch
 
 
 class Networks(NamedTuple):
@@ -27,8 +26,8 @@ class Objective(nn.Module, ABC):
         self.recipe = recipe
 
     @abstractmethod
-    def targets(self, networks: Networks, batch: Batch) -> Tensor:
-        """What the critics' loss needs of each row's next step. It is worked out for a whole round at once."""
+    def next_values(self, networks: Networks, observations: Tensor) -> Tensor:
+        """What the critics' target bootstraps from."""
 
     @abstractmethod
     def critic_loss(

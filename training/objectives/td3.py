@@ -10,20 +10,19 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from training.objectives.base import Networks, Objective, bellman_error
-from training.replay import Batch
 
 _NOISE_CLIP_SIGMAS = 2.5
 
 
 class TD3(Objective):
-    def targets(self, networks: Networks, batch: Batch) -> Tensor:
-        actor, observations = networks.target_actor, batch.next_observations
+    def next_values(self, networks: Networks, observations: Tensor) -> Tensor:
+        actor = networks.target_actor
         actions = actor(observations)
         if not actor.discrete:
             noise = torch.randn_like(actions).clamp_(-_NOISE_CLIP_SIGMAS, _NOISE_CLIP_SIGMAS)
             actions = actor.limited(actions.addcmul(noise, actor.scale, value=self.recipe.target_smoothing_sigma))
         values: Tensor = networks.target_critics(observations, actions)
-        return batch.rewards.addcmul(batch.discounts, values.amin(dim=0))
+        return values.amin(dim=0)
 
     def critic_loss(
         self, networks: Networks, observations: Tensor, actions: Tensor, targets: Tensor, weight: float
