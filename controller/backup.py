@@ -11,6 +11,7 @@ from controller import acts
 from controller.installing import drafting, install, local, require_empty_storage, require_unused
 from controller.rules import events
 from spar.errors import BadInput, first_line
+from spar.experience.parquet import compact
 from spar.ledger import Ledger, State
 from spar.settings import Settings
 from spar.workspace import LEDGER_FILE, SETTINGS_FILE, Workspace
@@ -75,4 +76,5 @@ def restore(path: Path, folder: Path) -> Workspace:
             )
             # The lost ledger may have used the seeds that come next.
             acts.commit(workspace, events.Restored(reason, 2**22 + secrets.randbelow(2**22)), acts.operator())
+        compact(workspace.experience)
         return install(draft, folder)

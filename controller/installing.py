@@ -46,21 +46,13 @@ def install(draft: Path, folder: Path) -> Workspace:
     """The settings go last: until they are there, the folder is not a workspace."""
     workspace = Workspace(folder, Settings.read(draft / SETTINGS_FILE))
     for path in [path for name in SHARED for path in draft.glob(f"{name}/*")] if workspace.shared else []:
-        name = str(path.relative_to(draft))
-        if path.suffix == ".log":
-            path.rename(_made(draft / "outbox") / path.name)
-        else:
-            workspace.store.put(name, path.read_bytes())
-            path.unlink()
+        workspace.store.put(str(path.relative_to(draft)), path.read_bytes())
+        path.unlink()
     if url := workspace.settings.storage.ledger:
         with closing(Ledger(draft / LEDGER_FILE)) as own, closing(Ledger(url.get_secret_value())) as shared:
             own.copy_to(shared)
         (draft / LEDGER_FILE).unlink()
     for path in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path.name == SETTINGS_FILE):
-        path.rename(_made(folder / path.parent.relative_to(draft)) / path.name)
+        (target := folder / path.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
     return workspace
-
-
-def _made(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder

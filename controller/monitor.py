@@ -81,7 +81,8 @@ class Watch:
         if self._settings.tripwire:
             under = self._settings.tripwire_under
             for episode, value in zip(episodes, returns, strict=True):
-                bad = episode and (episode.faulted or (episode.terminated if under is None else value < under))
+                fell = episode is not None and (episode.terminated if under is None else value < under)
+                bad = fell or (episode is not None and episode.faulted)
                 self._streak = self._streak + 1 if bad else 0
                 if self._streak >= self._settings.tripwire:
                     what = "ended in a terminal state" if under is None else f"returned under {number(under)}"

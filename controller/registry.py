@@ -23,6 +23,8 @@ from spar.workspace import Workspace
 log = logging.getLogger(__name__)
 CHAMPION, CHALLENGER, ACTOR = "champion", "challenger", "mlflow"
 _CURVES = ("learner_return", "updates", "live_steps", "simulator_steps")
+_CERTIFIED = ("lower_bound", "floor", "delta", "episodes", "verdict")
+"""The verdict is written last, so that whoever waits for it finds the rest."""
 _LOOK_SECONDS = 1
 
 
@@ -126,14 +128,12 @@ class Registry:
         row = hashlib.sha256(version.model_dump_json().encode()).hexdigest()[:16]
         if row == mirrored:
             return
-        tags = {"spar.state": version.state.value, "spar.reason": version.reason[:1000]}
+        tags = {"spar.reason": version.reason[:1000]}
         if version.trial and (certificate := self._workspace.ledger.trial(version.trial).result):
             self._client.log_dict(run, certificate, "certificate.json")
-            tags |= {
-                f"spar.{key}": str(certificate[key]) for key in ("verdict", "lower_bound", "floor", "delta", "episodes")
-            }
-            tags |= {"spar.rule": str(version.rule), "spar.certificate": f"runs:/{run}/certificate.json"}
-        self._tag(known_as, tags | {"spar.row": row})
+            tags |= {"spar.certificate": f"runs:/{run}/certificate.json", "spar.rule": str(version.rule)}
+            tags |= {f"spar.{key}": str(certificate[key]) for key in _CERTIFIED}
+        self._tag(known_as, tags | {"spar.state": version.state.value, "spar.row": row})
         self._mirrored[version.number] = known_as, run, row
 
     def _tag(self, number: str, tags: dict[str, str]) -> None:

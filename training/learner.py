@@ -16,6 +16,7 @@ from training.recipes import Recipe
 from training.replay import Replay
 
 _DIVERGENCE_FACTOR = 100
+_MOST_DOUBLINGS = 4
 
 
 class Phase(Enum):
@@ -65,10 +66,12 @@ class Learner:
         recipe = self._recipe
         if phase is Phase.PRETRAIN:
             return 0, recipe.pretraining_weight
+        if recipe.penalty == "incumbent":
+            halvings = min(max((recipe.trusted_steps // len(self._replay)).bit_length() - 1, 0), _MOST_DOUBLINGS)
+            recent = round(recipe.batch_size * (1 - recipe.offline_share)) if self._replay.recent else 0
+            return recent, recipe.penalty_weight * 2**halvings
         if self._replay.recent <= recipe.online_start:
             return 0, recipe.penalty_weight
-        if recipe.penalty == "incumbent":
-            return round(recipe.batch_size * (1 - recipe.offline_share)), recipe.penalty_weight
         return (0, recipe.penalty_weight) if self._coin.random() < recipe.offline_share else (recipe.batch_size, 0)
 
     @torch.no_grad()

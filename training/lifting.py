@@ -63,10 +63,25 @@ class Layer(nn.Module):
         return {name: tensor.numpy(force=True) for name, tensor in tensors.items() if tensor is not None}
 
 
+class _Clip(torch.autograd.Function):
+    """Beyond a limit, only a gradient that leads back passes.
+
+    With none, an action at its limit could never leave it. With all, the weights behind it would grow without end.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+        clipped = x.clamp(low, high)
+        context.excess = x - clipped
+        return clipped
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * (gradient * context.excess >= 0), None, None
+
+
 def clip(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
-    """Clips, yet passes the gradient on: otherwise an action at its limit could never leave it."""
-    clipped = x.detach().clamp(low, high)
-    return clipped + (x - x.detach()) if x.requires_grad else clipped
+    return _Clip.apply(x, low, high) if x.requires_grad else x.clamp(low, high)  # type: ignore[no-untyped-call]
 
 
 def lift(policy: Policy, device: torch.device) -> list[Stage]:

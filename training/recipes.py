@@ -19,6 +19,8 @@ class Recipe:
     penalty: Literal["incumbent", "offline"] = "incumbent"
     """`offline` is APL: a whole batch is either recent, with W = 0, or from the offline buffer, with W = 1."""
     penalty_weight: float = 0.03
+    trusted_steps: int = 200_000
+    """Critics that have seen little mislead the actor. Each halving of this in replay doubles the anchor's weight."""
     pretraining_weight: float = 0.4
     """TD3+BC's α = 2.5, as a weight on the cloning term."""
     reset: Reset | Literal["auto"] = "auto"

@@ -1,6 +1,7 @@
 import hmac
 import json
 import shutil
+import uuid
 
 import pytest
 
@@ -22,7 +23,7 @@ def client(workspace):
 
 def live(client, value, count, terminated=False):
     for _ in range(count):
-        name = client.post("/v1/act", json={"observation": [0]}).json()["episode_id"]
+        client.post("/v1/act", json={"observation": [0], "episode_id": (name := uuid.uuid4().hex)})
         client.post(f"/v1/episodes/{name}/end", json={"reward": value, "terminated": terminated}).raise_for_status()
 
 
@@ -76,7 +77,8 @@ def test_missing_rewards_raise_an_alert_and_no_alarm(workspace, client):
 def test_a_policy_that_gives_no_action_counts_as_the_worst(tmp_path):
     workspace = rig.make_workspace(tmp_path, tasks.linear(1, then=["Sqrt"]), monitor={"tripwire": 3})
     with rig.served(workspace) as client:
-        assert {client.post("/v1/act", json={"observation": [-1]}).status_code for _ in range(3)} == {422}
+        for name in "abc":
+            assert client.post("/v1/act", json={"observation": [-1], "episode_id": name}).status_code == 422
     Monitor(workspace).tick()
     assert "no earlier version" in status(workspace)["halt"]
 

@@ -52,7 +52,7 @@ class World:
             "claim": trial.claim,
             "verdict": verdict,
             "reason": "",
-            "lower_bound": bound or trial.claim["floor"],
+            "lower_bound": max(bound or 0, trial.claim["floor"]),
         }
         self.apply(events.Judged(trial, certificate))
 

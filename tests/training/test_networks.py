@@ -17,6 +17,7 @@ from training.adam import Adam
 from training.blank import blank_graph
 from training.critics import Critics
 from training.learner import Learner, Phase
+from training.lifting import clip
 from training.recipes import Recipe
 from training.replay import Replay
 from training.resets import apply_reset
@@ -155,3 +156,9 @@ def test_wide_critics_on_a_cpu_have_the_values_and_gradients_of_batched_ones(mon
         gradients = torch.autograd.grad(values.square().sum() + some.sum(), [actions, *critics.parameters()])
         results.append([values, some, *gradients])
     torch.testing.assert_close(*results)
+
+
+def test_a_clipped_action_can_come_back_and_is_pushed_no_further():
+    x = torch.tensor([3.0, 3.0, 0.5, -3.0, -3.0], requires_grad=True)
+    clip(x, torch.tensor(-1.0), torch.tensor(1.0)).backward(torch.tensor([1.0, -1, -1, 1, -1]))
+    assert x.grad.tolist() == [1, 0, -1, 0, -1]

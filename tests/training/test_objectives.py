@@ -147,3 +147,8 @@ def test_a_cuda_graph_takes_the_same_steps_as_eager_code(preset, device):
         error_after(learner, Phase.IMPROVE, 64)
         results.append(torch.cat([tensor.flatten() for tensor in learner.tensors().values()]))
     assert torch.allclose(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_the_anchor_holds_harder_while_replay_is_small():
+    weights = [bandit_learner(Recipe(trusted_steps=400), steps=n).draw(Phase.IMPROVE)[1] for n in (5, 100, 201, 500)]
+    assert weights == [0.48, 0.12, 0.03, 0.03]
