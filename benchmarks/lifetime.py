@@ -2,13 +2,14 @@
 
 import argparse
 import subprocess
-import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.serving.contestants import SPAR
 from benchmarks.steering import linear_policy
 from certification import outcomes
 from certification.judge import judge
@@ -16,7 +17,8 @@ from controller.acts import commit
 from controller.examination import claim_for
 from controller.founding import found
 from controller.rules import events
-from controller.terminal import table
+from controller.terminal import say, table
+from spar.ledger import Change, audit
 from spar.settings import PolicySettings, Settings
 from spar.workspace import Workspace
 
@@ -34,15 +36,28 @@ def certify_and_promote(workspace: Workspace, digest: str, rng: np.random.Genera
     return judged.episodes
 
 
-def command_seconds(folder: str, *arguments: str) -> str:
-    began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "controller", *arguments, "--dir", folder], check=True, capture_output=True)
-    return f"{time.perf_counter() - began:.2f}"
+def command_seconds(folder: str, *arguments: str, runs: int = 1) -> str:
+    times = []
+    for _ in range(runs):
+        began = time.perf_counter()
+        subprocess.run([*SPAR, *arguments, "--dir", folder], check=True, capture_output=True)
+        times.append(time.perf_counter() - began)
+    return f"{np.median(times):.2f}"
+
+
+def pad(workspace: Workspace, total: int) -> None:
+    """Pauses and resumptions up to this many events, in one transaction."""
+    state = workspace.ledger.state()
+    with workspace.ledger.transaction(write=True) as connection:
+        for revision in range(state.revision + 1, total + 1):
+            head = state.head.replace(paused=bool((total - revision) % 2))
+            change = Change("paused" if head.paused else "resumed", None, "", (head,))
+            audit.append(connection, change, replace(state, revision=revision), "benchmark", time.time())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--marks", type=int, nargs="+", default=[1, 10, 100, 1000, 5000])
+    parser.add_argument("--marks", type=int, nargs="+", default=[1, 10, 100, 1000, 10_000])
     marks, rng, rows = parser.parse_args().marks, np.random.default_rng(0), []
     settings = Settings.layered({"task": {"return_range": (0, 200)}, "gate": {"floor": 90, "evidence": "shadow"}})
     with tempfile.TemporaryDirectory() as folder:
@@ -51,9 +66,11 @@ def main() -> None:
         for k in range(1, max(marks) + 1):
             episodes = certify_and_promote(workspace, f"{k:064x}", rng)
             if k in marks:
-                times = command_seconds(folder, "status"), command_seconds(folder, "audit", "verify")
-                rows.append((f"{k:,}", f"{workspace.ledger.trial(k).delta:.2g}", episodes, *times))
-    table(["Certification", "Its risk", "Episodes", "status, s", "audit verify, s"], rows)
+                pad(workspace, 100 * k)
+                times = command_seconds(folder, "status", runs=7), command_seconds(folder, "audit", "verify")
+                rows.append((f"{k:,}", f"{workspace.ledger.trial(k).delta:.2g}", episodes, f"{100 * k:,}", *times))
+        table(["Certification", "Its risk", "Episodes", "Audit events", "status, s", "audit verify, s"], rows)
+        say(f"A rollback then takes {command_seconds(folder, 'rollback', '--to', '1')} s.")
 
 
 if __name__ == "__main__":

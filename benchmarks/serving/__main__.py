@@ -87,6 +87,21 @@ def other_policies(folder: Path, arguments: argparse.Namespace) -> None:
     say(f"Under the convolutional load, the slowest of {len(waits)} probes took {1000 * max(waits):.0f} ms.")
 
 
+def telemetry(folder: Path, arguments: argparse.Namespace) -> None:
+    from tests.services import receiver
+
+    with receiver() as collector, ExitStack() as stack:
+        servers = {
+            "no metrics": who.spar(workspace_of(folder / "none", perceptron()), counting=False),
+            "the default": who.spar(workspace_of(folder / "default", perceptron())),
+            "OTLP": who.spar(
+                workspace_of(folder / "otlp", perceptron()), {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+            ),
+        }
+        entrants = {name: (stack.enter_context(server).port, act()) for name, server in servers.items()}
+        race(entrants, arguments.seconds, arguments.rounds)
+
+
 def promote(workspace: Workspace, digest: str) -> None:
     acts.commit(workspace, events.Submit(digest, "benchmark"))
     workspace.ledger.apply(deploy_unexamined, "benchmark")
@@ -148,7 +163,7 @@ def rollback_seconds(workspace: Workspace, digest: str, clients: list[Client]) -
 
 
 def main() -> None:
-    parts = {"peers": beside_peers, "policies": other_policies, "switches": switches}
+    parts = {"peers": beside_peers, "policies": other_policies, "switches": switches, "telemetry": telemetry}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--mlserver", type=Path, help="the program, in an environment that has onnxruntime too")

@@ -17,6 +17,7 @@ from training.blank import blank_graph
 
 Running = AbstractContextManager[Server]
 BIN = Path(sys.executable).parent
+SPAR = [sys.executable, "-m", "controller"]
 OBSERVATION = np.random.default_rng(0).normal(size=17).tolist()
 BATCH = 256
 
@@ -73,10 +74,9 @@ def workspace_of(folder: Path, graph: bytes, exploration: str = "none") -> Works
     return found(folder, Settings.layered({"policy": {"exploration": exploration}}), first)
 
 
-def spar(workspace: Workspace) -> Running:
-    return started(
-        [sys.executable, "-m", "controller", "serve", "--dir", workspace.folder, "--port", "PORT"], "/readyz"
-    )
+def spar(workspace: Workspace, environment: dict[str, str] | None = None, counting: bool = True) -> Running:
+    program = SPAR if counting else [sys.executable, "-m", "benchmarks.serving.peers.uncounted"]
+    return started([*program, "serve", "--dir", workspace.folder, "--port", "PORT"], "/readyz", environment)
 
 
 def on_uvicorn(module: str, policy: Path) -> Running:
