@@ -164,12 +164,13 @@ def kills(folder: Path, arguments: argparse.Namespace) -> None:
     table = pq.read_table(site.workspace.experience, columns=["episode_id", "step", "version"]).to_pydict()
     events, state = list(ledger.events()), ledger.state()
     kinds, served = [event["kind"] for event in events], {version for *_, version in site.steps}
+    uncertified = sum(state.versions[number].verdict != "pass" for number in served - {1})
     spent = sum(ledger.trial(number).delta for number in range(1, state.head.trials + 1))
     say(
         f"{done} kills, {kinds.count('promoted')} promotions, {kinds.count('rolled_back')} rollbacks.",
         f"Steps lost: {len(set(site.steps) - set(zip(*table.values(), strict=True)))} of {len(site.steps):,}.",
         f"Acts lost: {len(set(site.acts) - {event['reason'] for event in events})} of {len(site.acts)}.",
-        f"Uncertified versions served: {sum(state.versions[n].verdict != 'pass' for n in served - {1})} of {len(served)}.",
+        f"Uncertified versions served: {uncertified} of {len(served)}.",
         f"Risk refunded: {site.risks != sorted(site.risks) or not np.isclose(spent, state.head.risk_spent)}.",
         f"Audit events verified: {ledger.verify()['id']}.",
     )

@@ -103,7 +103,7 @@ class Watch:
             "episodes": self.episodes,
             "missing_rewards": self.unknown,
             "suspicion": self._detector and self._detector.suspicion,
-            "mean": float(points.mean()) if count else None,
+            "mean": float(points[-30:].mean()) if count else None,
             "points": points.tolist(),
             "episodes_per_point": size,
         }

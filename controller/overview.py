@@ -16,15 +16,15 @@ from spar.errors import Refused
 from spar.ledger import OPEN, Ledger, Trial
 from spar.workspace import Workspace
 
-_EVENTS_SHOWN, _CURVES_SHOWN = 40, 6
+_EVENTS_SHOWN = 40
 
 
 def overview(workspace: Workspace) -> dict[str, Any]:
     ledger, report = workspace.ledger, status(workspace)
     state = ledger.state()
-    tried = [candidate for candidate in report["candidates"] if state.versions[candidate["version"]].trial]
-    for candidate in sorted(tried, key=lambda candidate: candidate["state"] in OPEN)[-_CURVES_SHOWN:]:
-        candidate["bounds"] = _bounds(ledger, ledger.trial(state.versions[candidate["version"]].trial or 0))
+    for candidate in report["candidates"]:
+        if candidate["state"] in OPEN and (trial := state.versions[candidate["version"]].trial):
+            candidate |= _progress(ledger, ledger.trial(trial))
     try:
         back = decide(state, events.Rollback(), workspace.settings, 0)
     except Refused:
@@ -40,16 +40,20 @@ def overview(workspace: Workspace) -> dict[str, Any]:
     }
 
 
-def _bounds(ledger: Ledger, trial: Trial) -> list[tuple[int, float]]:
-    """The lower bound after ever more episodes. Each count is half as large again, so all cost little more than one."""
-    drawn, count, points = ledger.evidence_size(trial.number) // OUTCOME.itemsize, 1, []
+def _progress(ledger: Ledger, trial: Trial) -> dict[str, Any]:
+    """The lower bound after ever more episodes. The counts grow by a factor, so all cost little more than the last."""
+    drawn, count, points, mean = ledger.evidence_size(trial.number) // OUTCOME.itemsize, 1, [], None
     while count < drawn + (trial.result is None):
-        points.append((count, _bound(ledger, trial.number, count)))
+        bound, mean = _after(ledger, trial.number, count)
+        points.append((count, bound))
         count += max(count // (5 if count < 1000 else 2), 1)
-    return [*points, (drawn, trial.result["lower_bound"])] if trial.result else points
+    if trial.result:
+        return {"bounds": [*points, (drawn, trial.result["lower_bound"])], "mean": trial.result["mean"]}
+    return {"bounds": points, "mean": mean}
 
 
 @lru_cache(1024)
-def _bound(ledger: Ledger, trial: int, count: int) -> float:
+def _after(ledger: Ledger, trial: int, count: int) -> tuple[float, float]:
+    """The bound and the mean."""
     claim, evidence = Claim(**ledger.trial(trial).claim), np.frombuffer(ledger.evidence(trial), OUTCOME)[:count]
-    return float(mean_check(claim, "mean return", claim.floor).finding(evidence).bound)
+    return float(mean_check(claim, "mean return", claim.floor).finding(evidence).bound), float(evidence["low"].mean())
