@@ -125,7 +125,7 @@ class Site:
                 reply, over = client.start(env.reset()[0]), False
                 while not over:
                     self.steps.append((reply.episode_id, reply.step, reply.version))
-                    observation, reward, over, _, _ = env.step(int(reply.action))  # type: ignore[arg-type]
+                    observation, reward, over, _, _ = env.step(int(reply.action))
                     if over:
                         client.end(reply, observation, reward, terminated=True)
                     else:

@@ -1,7 +1,6 @@
 """The uniform policy's click rate, bounded from the Open Bandit Dataset's Thompson-sampling log."""
 
 import argparse
-import csv
 import subprocess
 import sys
 import tempfile
@@ -24,13 +23,11 @@ def main() -> None:
     rate, exact = clicks / len(uniform), stats.binomtest(clicks, len(uniform)).proportion_ci(0.9)
     print(f"The uniform log: {rate:.5f}, with an exact 90% interval from {exact.low:.5f} to {exact.high:.5f}")
 
-    log = read_table(arguments.thompson, ["item_id", "click", "propensity_score"]).columns
+    columns = {"observation": "position", "action": "item_id", "reward": "click", "probability": "propensity_score"}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "uniform.onnx").write_bytes(linear_policy([0] * items, PolicySettings()).graph)
-        with Path(folder, "log.csv").open("w", newline="") as file:
-            rows = ((number, "[0]", *row) for number, row in enumerate(zip(*log.values(), strict=True)))
-            csv.writer(file).writerows([("episode_id", "observation", "action", "reward", "probability"), *rows])
-        question = ["uniform.onnx", "--exploration", "softmax:1", "--logs", "log.csv", "--return-range", "0", "1"]
+        question = ["uniform.onnx", "--exploration", "softmax:1", "--logs", str(arguments.thompson.resolve())]
+        question += ["--horizon", "1", "--return-range", "0", "1", *(f"--column={a}={b}" for a, b in columns.items())]
         for command, share in (("certify", 0.8), ("plan", 0.8), ("plan", 0.5), ("plan", 0.25)):
             print(f"\nspar {command}, with the floor at {share:.0%} of that rate", flush=True)
             floor = ["--floor", f"{share * rate:.6g}"]

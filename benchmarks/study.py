@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from benchmarks import corridor
 from benchmarks.runs import Result, Run, perform_all, score, task_of
 from controller.terminal import table
-from spar.datasets import read_d4rl
+from spar.datasets import read_dataset
 from spar.settings import Reset, Settings
 from spar.simulator import spaces_of
 from training import pretrain
@@ -46,7 +46,7 @@ def first_policies(env: str, dataset: Path, seed: int, folder: Path) -> dict[str
     paths = {head: folder / f"{dataset.stem}-{seed}-{head}.onnx" for head in ("sound", "corrupted")}
     if not paths["corrupted"].exists():
         task, settings = task_of(env), Settings.layered({"training": {"seed": seed, "device": "cpu"}})
-        data = read_d4rl(dataset, task.horizon)
+        data = read_dataset(dataset, task.horizon)
         policy, _ = pretrain(data, spaces_of(task, folder), settings, lambda _: None)
         paths["sound"].write_bytes(policy.graph)
         weight = (actor := Actor(policy)).layers[-1].weight.data

@@ -1,7 +1,7 @@
 """The gate with no workspace: on a simulator, on a table of returns, or on logged steps."""
 
 import secrets
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -69,8 +69,16 @@ class OnSimulator:
 class OnLogs:
     """With the logging policy known, the doubly robust estimator is fitted on `earlier`, or on the first fifth."""
 
-    def __init__(self, claim: Claim, policy: Policy, path: Path, logging: Policy | None, earlier: Path | None) -> None:
-        log = tables.read_log(path, policy.spec, claim.terms)
+    def __init__(
+        self,
+        claim: Claim,
+        policy: Policy,
+        path: Path,
+        logging: Policy | None,
+        earlier: Path | None,
+        columns: Mapping[str, str] | None = None,
+    ) -> None:
+        log = tables.read_log(path, policy.spec, claim.terms, columns)
         runner = Runner(logging) if logging else None
         self._evaluator = Evaluator(Runner(policy), claim.terms.task, (lambda _: runner) if runner else None)
         self._diagnosis = Diagnosis(self._evaluator, log)
@@ -84,7 +92,7 @@ class OnLogs:
             elif earlier.is_file() and earlier.read_bytes() == path.read_bytes():
                 raise BadInput("The value model must be fitted on other episodes than the evidence.")
             else:
-                fitting = tables.read_log(earlier, policy.spec, claim.terms)
+                fitting = tables.read_log(earlier, policy.spec, claim.terms, columns)
             claim, _ = self._evaluator.prepare(claim.replace(estimator="doubly_robust"), fitting)
         self._claim, self._outcomes = claim, self._evaluator.outcomes(log, claim.margin)
 

@@ -1,5 +1,6 @@
 """Evidence from users' tables: returns, or logged steps."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -7,28 +8,33 @@ import numpy as np
 from certification import outcomes
 from certification.off_policy import Log
 from spar.arrays import Array
+from spar.datasets import Dataset, format_of, read_dataset
+from spar.datasets.steps import NAMES
 from spar.errors import BadInput
 from spar.policy import Spec
 from spar.tables import Table, read_table
 from spar.task import Requirements, Terms
 
+RETURN_NAMES = {"return": ("returns", "episode_return", "r")}
+"""The last is from Stable-Baselines3's monitor.csv."""
 
-def read_returns(path: Path, terms: Terms) -> Array:
-    table = read_table(path, ["return", *_requirement_columns(terms.requirements)])
+
+def read_returns(path: Path, terms: Terms, mapping: Mapping[str, str] | None = None) -> Array:
+    table = read_table(path, ["return", *_requirement_columns(terms.requirements)], (), mapping, RETURN_NAMES)
     result = outcomes.of_returns(table.numbers("return"), terms.task.declared_range[1])
     result["bad"], result["context"] = _marks(table, terms.requirements)
     return result
 
 
-def read_log(path: Path, spec: Spec, terms: Terms) -> Log:
+def read_log(path: Path, spec: Spec, terms: Terms, mapping: Mapping[str, str] | None = None) -> Log:
     """Episodes count in the order of their first rows. Their rows may be interleaved."""
-    required = ["episode_id", "observation", "action", "reward", *_requirement_columns(terms.requirements)]
-    table = read_table(path, required, ["probability", "log_prob", "action_mask"])
-    ids = table.labels("episode_id")
-    if None in ids:
-        raise BadInput(f"{path}: episode_id in row {ids.index(None) + 1} is missing.")
-    numbers: dict[str | None, int] = {}
-    episodes = np.array([numbers.setdefault(name, len(numbers)) for name in ids])
+    if format_of(path) != "table":
+        return _log_of(path, read_dataset(path, terms.task.horizon, mapping), spec, terms)
+    required = ["observation", "action", "reward", *_requirement_columns(terms.requirements)]
+    optional = ["probability", "log_prob", "action_mask"]
+    (optional if terms.task.horizon == 1 else required).append("episode_id")
+    table = read_table(path, required, optional, mapping, NAMES)
+    episodes = table.episodes("episode_id") if "episode_id" in table.columns else np.arange(len(table))
     order, lengths = np.argsort(episodes, kind="stable"), np.bincount(episodes)
     starts = np.cumsum(lengths) - lengths
     horizon = terms.task.horizon or len(order)
@@ -46,6 +52,20 @@ def read_log(path: Path, spec: Spec, terms: Terms) -> Log:
         contexts=contexts[order[starts]],
         versions=np.zeros(len(lengths), int),
     )
+
+
+def _log_of(path: Path, dataset: Dataset, spec: Spec, terms: Terms) -> Log:
+    dataset.check_fit(spec.spaces)
+    log_probs = [episode.log_probs for episode in dataset.episodes if episode.log_probs is not None]
+    if not log_probs:
+        raise BadInput(f"{path} has no propensities, and importance sampling needs them.")
+    if spec.output_kind == "action":
+        raise BadInput(f"{path} does not say in what units its densities are. Write it as a table with `log_prob`.")
+    if (np.concatenate(log_probs) > 0).any():
+        raise BadInput(f"{path} has a probability over 1.")
+    if terms.requirements.bad_event not in (None, "terminated") or terms.requirements.context_floors:
+        raise BadInput(f"{path} has no place for the bad event or the contexts. Write it as a table.")
+    return Log.of(dataset.episodes, spec.spaces, terms)
 
 
 def _requirement_columns(requirements: Requirements) -> list[str]:

@@ -11,7 +11,7 @@ from controller.calibration import calibrate_incumbent
 from controller.installing import drafting, install, local, require_empty_storage, require_unused
 from controller.rules import events
 from spar import seeds
-from spar.datasets import Dataset, read_d4rl
+from spar.datasets import Dataset
 from spar.errors import BadInput
 from spar.files import write_durably
 from spar.graphs import read_policy
@@ -31,7 +31,7 @@ def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspa
     spaces = spaces_of(task, folder) if task.env else None
     if task.env or settings.gate.floor is not None:
         task.declared_range  # noqa: B018  (refuse before anything slow)
-    dataset = read_d4rl(folder / settings.training.dataset, task.horizon) if settings.training.dataset else None
+    dataset = Workspace(folder, settings).dataset()
     checkpoint = None
     if policy_file:
         policy = read_policy(policy_file, settings.policy, spaces)
@@ -39,10 +39,11 @@ def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspa
     if dataset:
         if spaces:
             dataset.check_fit(spaces)
-        terminal.note(
-            f"The data set has {dataset.steps:,} steps in {len(dataset.episodes):,} episodes. "
-            f"Dropped for want of a next observation: {dataset.dropped:,}."
-        )
+        for line in (
+            f"The data set has {dataset.steps:,} steps in {len(dataset.episodes):,} episodes.",
+            *dataset.remarks,
+        ):
+            terminal.note(line)
         if policy_file is None:
             policy, checkpoint = _pretrained(dataset, spaces, settings)
 

@@ -185,7 +185,9 @@ class TrainingSettings(Record):
     """The background trainer. A setting that is left unset takes its preset's value."""
 
     dataset: Path | None = None
-    """An offline data set in D4RL's HDF5 layout."""
+    """An offline data set: D4RL, Minari, d3rlpy, RLlib, a NumPy archive, or a table."""
+    columns: dict[str, str] = {}
+    """For a table: its own name for each role, such as { observation = "x, y, speed_*", reward = "click" }."""
     preset: Literal["default", "rlpd", "gcql", "gctd3bc"] = "default"
     """The algorithm: spar's own, a larger one for a GPU, or one of the two in the APL paper."""
     reset: Reset | Literal["auto"] | None = None

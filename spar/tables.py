@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +20,56 @@ _TITLE_LINES = 20
 _THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
+Cells = Sequence[Any] | Array
+Synonyms = Mapping[str, Sequence[str]]
+
+
+class MissingColumns(BadInput):
+    """The table is of another kind, or its columns have other names."""
+
 
 @dataclass(frozen=True)
 class Table:
     path: Path
-    columns: dict[str, list[Any]]
+    columns: dict[str, dict[str, Cells]]
+    """For each role, the file's own columns that fill it."""
     decimal_comma: bool = False
 
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
+        return next(len(cells) for own in self.columns.values() for cells in own.values())
 
-    def numbers(self, name: str, *, may_be_missing: bool = False) -> Array:
+    def numbers(self, role: str, *, may_be_missing: bool = False) -> Array:
         """Finite numbers, and NaN for empty cells where they are allowed."""
-        cells = self.columns[name]
+        return self._numbers(*self._only(role), may_be_missing)
+
+    def arrays(self, role: str, shape: tuple[int, ...] | None = None) -> Array:
+        """Finite numbers for each row, from lists or from several columns."""
+        parts = [self._lists(*own) for own in self.columns[role].items()]
+        values = parts[0] if len(parts) == 1 else np.column_stack([part.reshape(len(part), -1) for part in parts])
+        if shape is not None and values[0].size != np.prod(shape):
+            raise BadInput(
+                f"{self.path}: each {role} must have the shape {list(shape)}, and has {values[0].size} numbers."
+            )
+        return values if shape is None else values.reshape(len(values), *shape)
+
+    def labels(self, role: str) -> list[str | None]:
+        cells = self._only(role)[1]
+        cells = cells.tolist() if isinstance(cells, np.ndarray) else cells
+        return [None if cell is None else str(cell).strip() or None for cell in cells]
+
+    def episodes(self, role: str) -> Array:
+        """Each row's episode, counted from 0 in the order of their first rows."""
+        if None in (labels := self.labels(role)):
+            raise BadInput(f"{self.path}: {role} in row {labels.index(None) + 1} is missing.")
+        numbers: dict[str | None, int] = {}
+        return np.array([numbers.setdefault(label, len(numbers)) for label in labels])
+
+    def _only(self, role: str) -> tuple[str, Cells]:
+        if len(self.columns[role]) > 1:
+            raise BadInput(f"{self.path}: {role} must be one column, not {', '.join(self.columns[role])[:200]}.")
+        return next(iter(self.columns[role].items()))
+
+    def _numbers(self, name: str, cells: Cells, may_be_missing: bool = False) -> Array:
         if self.decimal_comma and (commas := [cell for cell in cells if "," in cell]):
             if any("." in cell for cell in cells) or all(_THOUSANDS_OR_DECIMAL.fullmatch(c.strip()) for c in commas):
                 raise BadInput(
@@ -42,26 +80,24 @@ class Table:
             values = np.array(cells, np.float64).reshape(len(cells))
         except (TypeError, ValueError):
             values = np.array([self._number(name, row, cell) for row, cell in enumerate(cells)])
-        for row in np.flatnonzero(np.isinf(values) if may_be_missing else ~np.isfinite(values))[:1]:
-            raise BadInput(f"{self.path}: {name} in row {row + 1} is missing or not finite.")
-        return values
+        return self._finite(name, values, np.isinf(values) if may_be_missing else ~np.isfinite(values))
 
-    def arrays(self, name: str, shape: tuple[int, ...]) -> Array:
-        """A column of lists, each with enough finite numbers to fill `shape`."""
-        cells = self.columns[name]
+    def _lists(self, name: str, cells: Cells) -> Array:
+        text = isinstance(cells[0], str)
+        if not (cells[0].lstrip().startswith(("[", "(")) if text else np.ndim(cells[0])):
+            return self._numbers(name, cells)[:, None]
         try:
-            values = np.array([orjson.loads(cell) if isinstance(cell, str) else cell for cell in cells], np.float64)
-            values = values.reshape(len(cells), *shape)
+            values = np.asarray(list(map(orjson.loads, cells)) if text else cells, np.float64)
         except (TypeError, ValueError):
             raise BadInput(
-                f"{self.path}: each {name} must be a list such as [0.1, 2] of shape {list(shape)}."
+                f"{self.path}: each {name} must be a list such as [0.1, 2], and all of one length."
             ) from None
-        for row in np.argwhere(~np.isfinite(values))[:1, 0]:
-            raise BadInput(f"{self.path}: {name} in row {row + 1} is missing or not finite.")
-        return values
+        return self._finite(name, values, ~np.isfinite(values))
 
-    def labels(self, name: str) -> list[str | None]:
-        return [None if cell is None else str(cell).strip() or None for cell in self.columns[name]]
+    def _finite(self, name: str, values: Array, wrong: Array) -> Array:
+        if wrong.any():
+            raise BadInput(f"{self.path}: {name} in row {np.argwhere(wrong)[0, 0] + 1} is missing or not finite.")
+        return values
 
     def _number(self, name: str, row: int, cell: Any) -> float:
         text = "" if cell is None else str(cell).strip().lower()
@@ -73,17 +109,67 @@ class Table:
             ) from None
 
 
-def read_table(path: Path, required: Collection[str], optional: Collection[str] = ()) -> Table:
-    """Names match in any letter case. Other columns are ignored."""
+@dataclass(frozen=True)
+class _Wanted:
+    path: Path
+    required: Collection[str]
+    optional: Collection[str]
+    mapping: Mapping[str, str]
+    synonyms: Synonyms
+
+    def found(self, header: list[str]) -> dict[str, list[int]]:
+        names = list(map(_plain, header))
+        places = {role: self._places(role, names) for role in (*self.required, *self.optional)}
+        return {role: own for role, own in places.items() if own}
+
+    def places(self, header: list[str]) -> dict[str, list[int]]:
+        places, names = self.found(header), list(map(_plain, header))
+        if missing := [self.mapping.get(role, role) for role in {*self.required, *self.mapping} - places.keys()]:
+            raise MissingColumns(
+                f"{self.path} lacks the column {', '.join(sorted(missing))}. It has: {', '.join(header)[:200]}. "
+                "Map names with --column ROLE=NAME."
+            )
+        for place in (place for own in places.values() for place in own if names.count(names[place]) > 1):
+            raise BadInput(f"{self.path} has more than one column {header[place]}.")
+        return places
+
+    def _places(self, role: str, names: list[str]) -> list[int]:
+        if role in self.mapping:
+            groups = [
+                [at for at, name in enumerate(names) if name == wanted or fnmatchcase(name, wanted)]
+                for wanted in map(_plain, self.mapping[role].split(","))
+            ]
+            return [at for group in groups for at in group] if all(groups) else []
+        for wanted in map(_plain, (role, *self.synonyms.get(role, ()))):
+            if wanted in names:
+                return [names.index(wanted)]
+            numbered = (re.fullmatch(rf"{re.escape(wanted)}[_.\[]?(\d+)\]?", name) for name in names)
+            if parts := sorted((int(match[1]), at) for at, match in enumerate(numbered) if match):
+                return [at for _, at in parts]
+        return []
+
+
+def read_table(
+    path: Path,
+    required: Collection[str],
+    optional: Collection[str] = (),
+    mapping: Mapping[str, str] | None = None,
+    synonyms: Synonyms | None = None,
+) -> Table:
+    """The columns with these roles, in any letter case, or else numbered ones such as `action_0`, `action_1`.
+
+    `mapping` gives a role the file's own names instead: several with commas between them, and `*` for any text.
+    """
+    wanted = _Wanted(path, required, optional, mapping or {}, synonyms or {})
+    for role in wanted.mapping.keys() - {*required, *optional}:
+        raise BadInput(f"No column has the role {role}. The roles are: {', '.join([*required, *optional])}.")
     if not path.is_file():
         raise BadInput(f"There is no table {path}.")
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise BadInput(f"{path} is over the limit of 2 GiB for a table.")
     try:
-        if path.suffix.lower() in (".parquet", ".pq", ".jsonl", ".ndjson"):
-            table = _read_typed(path, required, optional)
-        else:
-            table = _read_csv(path, required, optional)
+        typed = path.suffix.lower() in (".parquet", ".pq", ".jsonl", ".ndjson", ".json")
+        table = _read_typed(path, wanted) if typed else _read_csv(path, wanted)
     except BadInput:
         raise
     except UnicodeDecodeError:
@@ -95,47 +181,64 @@ def read_table(path: Path, required: Collection[str], optional: Collection[str] 
     return table
 
 
-def _places(path: Path, header: list[str], required: Collection[str], optional: Collection[str]) -> dict[str, int]:
-    names = [_plain(name) for name in header]
-    if missing := [name for name in required if _plain(name) not in names]:
-        raise BadInput(f"{path} lacks the column {', '.join(missing)}. It has: {', '.join(header)[:200]}.")
-    places = {name: names.index(_plain(name)) for name in (*required, *optional) if _plain(name) in names}
-    for name in places:
-        if names.count(_plain(name)) > 1:
-            raise BadInput(f"{path} has more than one column {name}.")
-    return places
+def as_array(column: Any) -> Array:
+    """An Arrow array. Whatever is not numbers, or lists of numbers of one length, stays Python's objects."""
+    import pyarrow.compute
+    from pyarrow import types
+
+    values, shape = column, [len(column)]
+    while types.is_list(values.type) or types.is_large_list(values.type) or types.is_fixed_size_list(values.type):
+        lengths = pyarrow.compute.list_value_length(values).unique().to_pylist()
+        if len(lengths) != 1 or lengths[0] is None:
+            break
+        values, shape = values.flatten(), [*shape, lengths[0]]
+    if not values.null_count and any(
+        is_a(values.type) for is_a in (types.is_floating, types.is_integer, types.is_boolean)
+    ):
+        return np.asarray(values.to_numpy(zero_copy_only=False).reshape(shape))
+    return np.fromiter(column.to_pylist(), object, len(column))
 
 
 def _plain(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 
-def _read_typed(path: Path, required: Collection[str], optional: Collection[str]) -> Table:
+def _read_typed(path: Path, wanted: _Wanted) -> Table:
     import pyarrow.json
     import pyarrow.parquet
 
-    typed = pyarrow.json.read_json(path) if "json" in path.suffix.lower() else pyarrow.parquet.read_table(path)
-    places = _places(path, typed.column_names, required, optional)
-    return Table(path, {name: typed.column(place).to_pylist() for name, place in places.items()})
+    typed = pyarrow.json.read_json(path) if "json" in path.suffix.lower() else pyarrow.parquet.ParquetFile(path).read()
+    header = typed.column_names
+
+    def cells(place: int) -> Cells:
+        array = as_array(typed.column(place).combine_chunks())
+        return array.tolist() if array.dtype == object else array
+
+    return Table(path, {role: {header[at]: cells(at) for at in own} for role, own in wanted.places(header).items()})
 
 
-def _read_csv(path: Path, required: Collection[str], optional: Collection[str]) -> Table:
+def _read_csv(path: Path, wanted: _Wanted) -> Table:
     text = io.StringIO(path.read_text(encoding="utf-8-sig"))
-    wanted = set(map(_plain, required))
     # The header is the first line that names the most of the required columns. It also shows the delimiter.
     lines = [(text.readline(), text.tell()) for _ in range(_TITLE_LINES)]
     header, delimiter, body = max(
         ((next(csv.reader([line], delimiter=mark), []), mark, end) for line, end in lines for mark in ",;\t"),
-        key=lambda reading: len(wanted & set(map(_plain, reading[0]))),
+        key=lambda reading: len(wanted.found(reading[0]).keys() & wanted.required),
     )
-    places = _places(path, header, required, optional)
+    places = wanted.places(header)
     text.seek(body)
     # A lone "" is how a table of one column holds a missing value, so that is no blank row.
-    rows = [row for row in csv.reader(text, delimiter=delimiter, strict=True) if row == [""] or "".join(row).strip()]
+    rows = [
+        row for row in csv.reader(text, delimiter=delimiter, strict=True) if row == [""] or any(map(str.strip, row))
+    ]
+    last = max(map(max, places.values()))
     for number, row in enumerate(rows, 1):
-        if len(row) != len(header) and (len(row) <= max(places.values()) or "".join(row[len(header) :]).strip()):
+        if len(row) != len(header) and (len(row) <= last or "".join(row[len(header) :]).strip()):
             raise BadInput(
                 f"{path}: row {number} has {len(row)} cells, and the header {len(header)}. "
                 "Write numbers as 1234.5, and put lists in quotes."
             )
-    return Table(path, {name: [row[place] for row in rows] for name, place in places.items()}, delimiter != ",")
+    columns: dict[str, dict[str, Cells]] = {
+        role: {header[at].strip(): [row[at] for row in rows] for at in own} for role, own in places.items()
+    }
+    return Table(path, columns, delimiter != ",")

@@ -11,6 +11,7 @@ from spar.settings import Settings
 from spar.store import Store
 
 if TYPE_CHECKING:
+    from spar.datasets import Dataset
     from spar.experience import ExperienceReader
 
 SETTINGS_FILE = "spar.toml"
@@ -48,10 +49,13 @@ class Workspace:
             raise BadInput("The ledger that storage.ledger names is empty. Fill it by `spar init` or `spar restore`.")
         return ledger
 
-    @property
-    def dataset(self) -> Path | None:
-        path = self.settings.training.dataset
-        return path and self.folder / path
+    def dataset(self) -> "Dataset | None":
+        from spar.datasets import read_dataset
+
+        training = self.settings.training
+        if training.dataset is None:
+            return None
+        return read_dataset(self.folder / training.dataset, self.settings.task.horizon, training.columns)
 
     def policy(self, version: int) -> Policy:
         return self.policies.get(self.ledger.state().version(version).digest)

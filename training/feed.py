@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from spar import seeds
-from spar.datasets import read_d4rl, write_d4rl
+from spar.datasets import read_dataset, write_d4rl
 from spar.episodes import Episode
 from spar.errors import SimulatorFault
 from spar.policy import Policy, Spaces
@@ -43,14 +43,13 @@ class Feed:
         one_step = task.horizon == 1  # longer episodes teach beyond their horizon too
         self._experience = workspace.reader(horizon=1 if one_step else None, in_start_order=False)
         self._worst_reward = (task.reward_range or (task.return_range if one_step else None) or [np.nan])[0]
-        if workspace.dataset:
-            dataset = read_d4rl(workspace.dataset, task.horizon)
+        if dataset := workspace.dataset():
             dataset.check_fit(spaces)
             for episode in dataset.episodes:
                 replay.add(episode, recent=False)
         for steps, path in self._saved():
             self.simulator_steps = steps
-            for episode in read_d4rl(path).episodes:
+            for episode in read_dataset(path).episodes:
                 replay.add(episode)
         self._rng = np.random.default_rng([settings.training.seed, self.simulator_steps])
 

@@ -36,6 +36,7 @@ class Question:
     env: options.Env = None
     logs: Annotated[Path | None, Option(help="A table of steps that another policy took.")] = None
     returns: Annotated[Path | None, Option(help="A table with a column `return`, in start order.")] = None
+    column: options.Column = None
     floor: options.Floor = None
     return_range: options.ReturnRange = None
     reward_range: options.RewardRange = None
@@ -112,7 +113,8 @@ class Question:
 
         spaces = spaces_of(settings.task, Path.cwd()) if self.env else None
         policy = read_policy(self.policy, settings.policy, spaces) if self.policy else None
-        returns = tables.read_returns(self.returns, settings.terms) if self.returns else None
+        columns = options.column_mapping(self.column)
+        returns = tables.read_returns(self.returns, settings.terms, columns) if self.returns else None
         budget = settings.gate.episode_budget("shadow") if self.env else self.max_episodes
         claim = Claim.checked(
             digest=policy and policy.digest,
@@ -130,7 +132,7 @@ class Question:
             return inquiries.OnSimulator(claim, policy, shadow, settings.gate, seed), policy
         theirs = PolicySettings.checked(**options.exploration_settings(self.logging_exploration))
         logging = read_policy(self.logging_policy, theirs, policy.spec.spaces) if self.logging_policy else None
-        return inquiries.OnLogs(claim, policy, self.logs, logging, self.fit_logs), policy
+        return inquiries.OnLogs(claim, policy, self.logs, logging, self.fit_logs, columns), policy
 
 
 @app.command("certify")
@@ -210,7 +212,6 @@ def calibrate(
     from controller import acts, status
     from controller.calibration import calibrate_incumbent
     from controller.rules import events
-    from spar.datasets import read_d4rl
 
     stop_on_signals()
     workspace = options.workspace_in(folder)
@@ -221,7 +222,7 @@ def calibrate(
         workspace.settings = (
             settings.replace(gate=settings.gate.replace(calibration_seconds=seconds)) if seconds else settings
         )
-        mean = read_d4rl(workspace.dataset, task.horizon).mean_return(task) if workspace.dataset else None
+        mean = dataset.mean_return(task) if (dataset := workspace.dataset()) else None
         with Shadow(settings.terms, settings.gate, workspace.folder) as shadow:
             counts = calibrate_incumbent(
                 workspace, shadow, acts.operator(), set_floor=True, dataset_mean=mean, reason=reason

@@ -38,6 +38,10 @@ Horizon = Annotated[int | None, Option(help="Steps that count towards a return."
 Gamma = Annotated[float | None, Option(help="The discount of a return. [default: 1]")]
 Delta = Annotated[float | None, Option(help="The risk of a false pass. [default: 0.05]")]
 Output = Annotated[str | None, Option(help="The graph's output that holds the action, if it has several.")]
+Column = Annotated[
+    list[str] | None,
+    Option(metavar="ROLE=NAME", help="A table's own name for a column, such as observation=x,y,speed_*. Repeatable."),
+]
 Exploration = Annotated[
     str | None, Option(metavar="KIND:SCALE", help="Such as gaussian:0.1, epsilon_greedy:0.05 or softmax:1.")
 ]
@@ -60,6 +64,12 @@ def desk_at(folder: Path, controller: str | None) -> "Desk | RemoteDesk":
     from controller.desk import Desk
 
     return Desk(workspace_in(folder), operator())
+
+
+def column_mapping(pairs: list[str] | None) -> dict[str, str]:
+    if any("=" not in pair for pair in pairs or ()):
+        raise BadInput("Give each --column as ROLE=NAME, such as reward=click.")
+    return {role.strip(): name for role, _, name in (pair.partition("=") for pair in pairs or ())}
 
 
 def exploration_settings(text: str | None) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""Commands that make a workspace."""
+"""Commands that make a workspace, or look at what goes into one."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from controller import terminal
 from controller.commands import options
@@ -31,7 +31,8 @@ def demo(
 @app.command()
 def init(
     policy: Annotated[Path | None, Option(help="An ONNX policy, to be version 1.")] = None,
-    dataset: Annotated[Path | None, Option(help="A D4RL data set. With no policy, one is pretrained on it.")] = None,
+    dataset: Annotated[Path | None, Option(help="A data set. With no policy, one is pretrained on it.")] = None,
+    column: options.Column = None,
     env: options.Env = None,
     floor: options.Floor = None,
     return_range: options.ReturnRange = None,
@@ -65,7 +66,7 @@ def init(
         },
         "gate": {"floor": floor, "delta": delta},
         "policy": {"output": output} | options.exploration_settings(exploration),
-        "training": {"dataset": dataset},
+        "training": {"dataset": dataset, "columns": options.column_mapping(column) or None},
     }
     # What shapes the floor is written down. Addresses and secrets stay in the environment.
     lasting = {name: section for name, section in from_environment().items() if name not in _PLACES}
@@ -79,3 +80,21 @@ def init(
     if limits := settings.task.return_range:
         terminal.say(f"Returns   from {limits[0]:g} to {limits[1]:g}. {settings.task.range_reasoning}")
     return status.show(report)
+
+
+@app.command()
+def inspect(
+    path: Annotated[Path, Argument(metavar="FILE", help="An ONNX policy, a data set, or a table of returns.")],
+    env: options.Env = None,
+    horizon: options.Horizon = None,
+    column: options.Column = None,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what spar makes of a policy or a data set, and what it leaves out. With --env, check that it fits."""
+    from controller import inspection
+    from spar.settings import Settings
+
+    settings = Settings.layered({"task": {"env": env, "horizon": horizon}, "policy": {"output": output}})
+    report = inspection.inspect(path, settings, options.column_mapping(column))
+    terminal.emit(report) if as_json else inspection.show(report)

@@ -62,12 +62,16 @@ class Trap:
 
 
 def test_a_pickle_is_refused_without_being_loaded(tmp_path):
-    from spar.datasets import read_d4rl
+    from spar.datasets import read_dataset
     from spar.tables import read_table
 
     path = tmp_path / "model.onnx"
     path.write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
-    for read in (lambda: read_policy(path, PolicySettings()), lambda: read_d4rl(path), lambda: read_table(path, ["a"])):
+    for read in (
+        lambda: read_policy(path, PolicySettings()),
+        lambda: read_dataset(path),
+        lambda: read_table(path, ["a"]),
+    ):
         with pytest.raises(BadInput):
             read()
     assert not (tmp_path / "sprung").exists()

@@ -3,5 +3,5 @@
 from controller.commands import main
 from policy_server.metrics import Metrics
 
-Metrics.answered = lambda *_: None  # type: ignore[assignment]
+Metrics.answered = lambda *_: None  # type: ignore[method-assign]
 main()

@@ -1,0 +1,97 @@
+"""How long each reader takes on a usual file and on one ten times its size, beside its library alone."""
+
+import csv
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import h5py
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from controller.terminal import table
+from spar.arrays import Array
+from spar.datasets import read_dataset
+
+
+def columns_of(steps: int) -> dict[str, Array]:
+    rng, ends = np.random.default_rng(0), np.arange(steps) % 1000 == 999
+    observations = rng.normal(size=(steps + 1, 17)).astype(np.float32)
+    return {
+        "observations": observations[:-1],
+        "next_observations": observations[1:] + ends[:, None],
+        "actions": rng.random((steps, 6), np.float32),
+        "rewards": rng.random(steps, np.float32),
+        "terminals": np.zeros(steps, bool),
+        "timeouts": ends,
+    }
+
+
+def d4rl(path: Path, columns: dict[str, Array]) -> Callable[[], object]:
+    with h5py.File(path, "w") as file:
+        file.update(columns)
+
+    def bare() -> object:
+        with h5py.File(path) as file:
+            return [file[name][()] for name in file]
+
+    return bare
+
+
+def archive(path: Path, columns: dict[str, Array]) -> Callable[[], object]:
+    np.savez(path, allow_pickle=False, **columns)
+    return lambda: dict(np.load(path))
+
+
+def parquet(path: Path, columns: dict[str, Array]) -> Callable[[], object]:
+    lists = {
+        n: pa.FixedSizeListArray.from_arrays(c.ravel(), c.shape[1]) if c.ndim > 1 else c for n, c in columns.items()
+    }
+    pq.write_table(pa.table(lists), path)
+    return partial(pq.read_table, path)
+
+
+def text(path: Path, columns: dict[str, Array]) -> Callable[[], object]:
+    wide = {f"{n}_{at}": c[:, at] for n, c in columns.items() if c.ndim > 1 for at in range(c.shape[1])}
+    pyarrow.csv.write_csv(pa.table(wide | {name: column for name, column in columns.items() if column.ndim == 1}), path)
+    return lambda: list(csv.reader(path.read_text().splitlines()))
+
+
+def batches(path: Path, columns: dict[str, Array]) -> Callable[[], object]:
+    with path.open("wb") as file:
+        for at in range(0, len(columns["rewards"]), 1000):
+            batch = {name: column[at : at + 1000].tolist() for name, column in columns.items()}
+            file.write(orjson.dumps({"type": "SampleBatch"} | batch) + b"\n")
+    return lambda: sum(len(orjson.loads(line)) for line in path.read_bytes().splitlines())
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    cases = {"a.hdf5": (d4rl, 10**5), "a.npz": (archive, 10**5), "a.parquet": (parquet, 10**5)}
+    cases |= {"a.csv": (text, 30_000), "a.json": (batches, 30_000)}
+    rows = []
+    for name, (write, usual) in cases.items():
+        for steps in (usual, 10 * usual):
+            with tempfile.TemporaryDirectory() as folder:
+                bare = write(path := Path(folder, name), columns_of(steps))
+                turns = [
+                    (seconds(partial(read_dataset, path)), seconds(bare)) for _ in range(7 if usual >= 10**5 else 1)
+                ]
+            ours, theirs = map(statistics.median, zip(*turns, strict=True))
+            rows.append((path.suffix, f"{steps:,}", f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}"))
+    table(["File", "Steps", "spar, s", "Its library alone, s", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
