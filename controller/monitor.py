@@ -128,6 +128,8 @@ class Monitor:
         episodes = self._reader.poll()
         while batch := list(islice(episodes, _BATCH)):
             self._watch.add(batch)
+            if self._watch.alarm and not state.head.halt:  # whatever comes of it ends this watch
+                break
         # An episode that drags on holds back those that began after it. It can only turn out worse than the best, so
         # an alarm that counts it as the best would come anyway.
         held, all_of_them = self._reader.held_back(_BATCH)
@@ -145,7 +147,9 @@ class Monitor:
         watched = head.incumbent, head.watched_since, (standard := standard_of(workspace, state))
         if watched != self._watched:
             since, horizon = max(head.watched_since, workspace.recently(_REPLAYED_SEGMENTS)), standard.task.horizon
-            self._reader = workspace.reader(since=since, horizon=horizon, version=head.incumbent, in_start_order=True)
+            self._reader = workspace.reader(
+                since=since, horizon=horizon, version=head.incumbent, in_start_order=True, rewards_only=True
+            )
             self._watch = Watch(standard, workspace.settings.monitor)
         self._watched, self._revision = watched, state.revision
 

@@ -18,6 +18,7 @@ from spar.errors import BadInput, first_line
 MAX_TABLE_BYTES = 2**31
 _TITLE_LINES = 20
 _THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_SUMMARY = re.compile(r"\s*((grand )?totals?|sum|mean|average|avg):?\s*", re.IGNORECASE)
 _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 Cells = Sequence[Any] | Array
@@ -84,7 +85,7 @@ class Table:
 
     def _lists(self, name: str, cells: Cells) -> Array:
         text = isinstance(cells[0], str)
-        if not (cells[0].lstrip().startswith(("[", "(")) if text else np.ndim(cells[0])):
+        if not (cells[0].lstrip().startswith("[") if text else np.ndim(cells[0])):
             return self._numbers(name, cells)[:, None]
         try:
             values = np.asarray(list(map(orjson.loads, cells)) if text else cells, np.float64)
@@ -231,6 +232,8 @@ def _read_csv(path: Path, wanted: _Wanted) -> Table:
     rows = [
         row for row in csv.reader(text, delimiter=delimiter, strict=True) if row == [""] or any(map(str.strip, row))
     ]
+    for label in (cell for row in rows[-5:] for cell in row if _SUMMARY.fullmatch(cell)):
+        raise BadInput(f"{path} ends with a row marked {label.strip()!r}, which would count as data. Delete it.")
     last = max(map(max, places.values()))
     for number, row in enumerate(rows, 1):
         if len(row) != len(header) and (len(row) <= last or "".join(row[len(header) :]).strip()):

@@ -61,7 +61,13 @@ class Workspace:
         return self.policies.get(self.ledger.state().version(version).digest)
 
     def reader(
-        self, *, since: float = 0, horizon: int | None, version: int | None = None, in_start_order: bool
+        self,
+        *,
+        since: float = 0,
+        horizon: int | None,
+        version: int | None = None,
+        in_start_order: bool,
+        rewards_only: bool = False,
     ) -> "ExperienceReader":
         """Of live episodes, wherever their servers run."""
         from spar.experience import ExperienceReader
@@ -75,6 +81,7 @@ class Workspace:
             horizon=horizon,
             version=version,
             in_start_order=in_start_order,
+            rewards_only=rewards_only,
             mirror=mirror,
         )
 

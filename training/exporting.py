@@ -98,9 +98,8 @@ def _graph(module: nn.Module, batch: Observations, inputs: list[str], output: Ou
         try:
             torch.onnx.export(
                 module,
-                (_tensors(batch, module),),
+                (_tensors(batch, module), {}),  # it takes a dictionary in the last place for keywords
                 path := Path(folder, "policy.onnx"),
-                kwargs={},  # or it takes a dictionary of observations for these
                 input_names=inputs,
                 output_names=[output],
                 dynamic_shapes=(shapes,),

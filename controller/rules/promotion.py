@@ -71,8 +71,9 @@ def rollback(state: State, event: Rollback) -> Change:
         why = "is revoked" if target.digest in state.revoked else f"is {target.state.replace('_', ' ')}"
         raise Refused(f"Version {target.number} {why}. A rollback goes only to a retired version.")
     why = f"Version {leaving.number} was rolled back. Submit it again if it is still wanted."
+    head = state.head.replace(incumbent=target.number)
     rows: tuple[Row, ...] = (
-        state.head.replace(incumbent=target.number),
+        head.replace(halt=None, fell_back_to=target.number) if head.halt else head,
         leaving.becomes(Stage.REVOKED, event.reason),
         target.becomes(Stage.DEPLOYED, event.reason),
         *(candidate.becomes(Stage.CANCELLED, why) for candidate in state.candidates),

@@ -3,7 +3,7 @@
 import fcntl
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -56,10 +56,12 @@ def compact(folder: Path) -> None:
             path.unlink()
 
 
-def groups(path: Path) -> Iterator[Columns]:
+def groups(path: Path, skipped: Collection[str]) -> Iterator[Columns]:
     with pq.ParquetFile(path) as file:
         for index in range(file.num_row_groups):
-            table = file.read_row_group(index, use_threads=False)
+            table = file.read_row_group(
+                index, [name for name in SCHEMA.names if name not in skipped], use_threads=False
+            )
             yield {name: _cells(table[name].combine_chunks()) for name in table.column_names}
 
 

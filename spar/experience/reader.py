@@ -17,13 +17,15 @@ from spar.experience.segments import FORMAT, SEGMENT_SECONDS, Entry
 from spar.experience.sharing import Mirror
 from spar.settings import ServerSettings
 
+_BULKY = ("observation", "action", "action_mask", "log_prob")
+
 
 class ExperienceReader:
     """Yields each episode that starts at or after `since`, and with `version` if one is given, once, when it is over.
 
     An episode is over when its client ends it, when it passes `horizon`, or after the time-out. If it lacks a
     reward, it then waits out the reward window. Evidence must be `in_start_order`: the first to finish are no
-    fair sample.
+    fair sample. With `rewards_only`, a step that waits takes a few bytes, however large its observation.
     """
 
     def __init__(
@@ -35,9 +37,10 @@ class ExperienceReader:
         horizon: int | None = None,
         version: int | None = None,
         in_start_order: bool,
+        rewards_only: bool = False,
         mirror: Mirror | None = None,
     ) -> None:
-        self._mirror = mirror
+        self._mirror, self._skipped = mirror, _BULKY if rewards_only else ()
         self._folder, self._timeout, self._window = folder, settings.episode_timeout, settings.reward_window
         self._since, self._horizon, self._version, self._in_start_order = since, horizon, version, in_start_order
         self._unsettled: dict[str | None, Joining] = {}
@@ -109,7 +112,7 @@ class ExperienceReader:
         current.whole = bool(entry.end) or entry.step == self._horizon
         if current.whole or entry.version != current.first.version:
             return self._close(current, entry)
-        current.steps.append(entry)
+        current.steps.append(current.first if self._skipped else entry)
         if entry.step == 0 and (entry.anonymous or self._horizon == 1):
             current.one_step = self._horizon in (None, 1)
             return self._wait(current)
@@ -156,12 +159,14 @@ class ExperienceReader:
                     if columns["time"] > until:
                         return
                     self._positions[name] = file.tell(), (done := done + len(columns["episode_id"]))
-                    yield from segments.entries(columns)
+                    yield from segments.entries(columns | dict.fromkeys(self._skipped))
         except FileNotFoundError:
             from spar.experience.parquet import groups
 
             path = self._folder / f"{name}.parquet"
-            stored = chain.from_iterable(map(segments.entries, groups(path))) if path.exists() else iter(())
+            stored = (
+                chain.from_iterable(map(segments.entries, groups(path, self._skipped))) if path.exists() else iter(())
+            )
             for entry in islice(stored, done, None):
                 if entry.time > until:
                     return

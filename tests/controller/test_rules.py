@@ -232,6 +232,15 @@ def test_an_alarm_goes_one_step_back_and_the_fallbacks_alarm_halts(world):
     assert (world.state.head.halt, world.state.head.watched_since) == (None, world.now)
 
 
+def test_an_operators_rollback_after_a_halt_is_watched_and_stays_paused(world):
+    world.promoted("a")
+    world.apply(events.Alarm(2, world.state.head.watched_since, "Low.", may_roll_back=False))
+    world.apply(events.Rollback())
+    assert (world.state.head.halt, world.state.head.paused) == (None, True)
+    world.alarm()
+    assert world.state.head.halt
+
+
 def test_a_second_successor_that_fails_live_pauses_promotion(world):
     for digest, paused in (("a", False), ("b", True)):
         world.promoted(digest)

@@ -36,6 +36,7 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
         ('return\n1\n""\n', "row 2 is missing"),
         ("seed,return\n1,\n", "row 1 is missing"),
         ("return\n1\nfell\n", "row 2 is 'fell'"),
+        ("seed,return\n1,2\nAverage,2\n", "marked 'Average'"),
         ("return\n1,5\n", "2 cells"),
         ("seed;return\n1;1,234\n", "not plain what the comma"),
     ],
