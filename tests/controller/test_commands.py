@@ -78,7 +78,7 @@ def test_a_new_users_first_day(tmp_path, monkeypatch):
         (["--policy", "{policy}", "--env", "tests.tasks:Copy"], "--return-range"),
         (["--policy", "{policy}", *COPY, "--floor", 11], "under the top"),
         (["--policy", "{policy}", "--env", "tests.tasks:Copy", "--return-range", 0, 2], "outside the declared range"),
-        (["--dataset", "README.md", *COPY], "not a readable HDF5"),
+        (["--dataset", "README.md", *COPY], "lacks the column"),
         ([*COPY], "--policy"),
     ],
 )
