@@ -23,7 +23,7 @@ def stop_on_signals() -> None:
 
     def stop(*_: object) -> None:
         for number in stops:
-            signal.signal(number, signal.SIG_IGN)
+            signal.signal(number, lambda *_: None)  # SIG_IGN makes Python complain of one that is already on its way
         raise KeyboardInterrupt
 
     for number in stops:
