@@ -70,6 +70,8 @@ def perform_all(path: Path, runs: Sequence[Run], jobs: int | None) -> list[Resul
     done = [result["run"] for result in results]
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         for job in as_completed([pool.submit(_perform, run) for run in runs if run.key not in done]):
+            if job.exception():
+                pool.shutdown(cancel_futures=True)  # or the rest would run with nobody to record them
             results.append(job.result())
             with path.open("a") as file:
                 print(json.dumps(results[-1]), file=file)

@@ -50,7 +50,7 @@ def add_endpoints(front: Front, deployment: Deployment, batcher: Batcher, draini
 
     @app.get("/v2/health/ready")
     async def ready(response: Response) -> dict[str, bool]:
-        response.status_code = 503 if draining() else 200
+        response.status_code = 400 if draining() else 200  # the protocol says no with a 4xx
         return {"ready": not draining()}
 
     @app.get(f"{_VERSION}/ready", responses=_UNKNOWN)
