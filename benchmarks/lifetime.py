@@ -23,7 +23,7 @@ from spar.settings import PolicySettings, Settings
 from spar.workspace import Workspace
 
 
-def certify_and_promote(workspace: Workspace, digest: str, rng: np.random.Generator) -> int:
+def certify(workspace: Workspace, digest: str, rng: np.random.Generator) -> int:
     """A candidate whose returns are near 100, against a floor of 90. Returns the episodes that it took."""
     state = commit(workspace, events.Submit(digest, "benchmark"))
     number, claim = len(state.versions), claim_for(state, workspace.settings, digest, 90)
@@ -32,7 +32,6 @@ def certify_and_promote(workspace: Workspace, digest: str, rng: np.random.Genera
     judged = judge(claim, [outcomes.of_returns(rng.normal(100, 3, 2000), 200)])
     workspace.ledger.add_evidence(trial.number, 0, judged.evidence.tobytes())
     commit(workspace, events.Judged(trial, judged.certificate().model_dump(mode="json")))
-    commit(workspace, events.Approve(number))
     return judged.episodes
 
 
@@ -64,7 +63,8 @@ def main() -> None:
         (first := Path(folder, "first.onnx")).write_bytes(linear_policy([0], PolicySettings()).graph)
         workspace = found(Path(folder), settings, first)
         for k in range(1, max(marks) + 1):
-            episodes = certify_and_promote(workspace, f"{k:064x}", rng)
+            episodes = certify(workspace, f"{k:064x}", rng)
+            commit(workspace, events.Approve(k + 1))
             if k in marks:
                 pad(workspace, 100 * k)
                 times = command_seconds(folder, "status", runs=7), command_seconds(folder, "audit", "verify")

@@ -78,34 +78,62 @@ def measures(result: Result) -> Measures:
     return Measures((scores[1:] - floor).min(initial=0), np.ptp(scores), scores.max() - floor, recovery)
 
 
+class Cell(NamedTuple):
+    data: str
+    head: str
+    reset: str
+    setting: str
+    gated: bool
+
+
+def cell_of(result: Result) -> Cell:
+    run = result["run"]
+    reset, *more = (line.partition(".")[2].replace('"', "") for line in run["settings"][len(COMMON) :])
+    return Cell(run["dataset"], run["policy"].rpartition("-")[2], reset[6:], "".join(more), run["gated"])
+
+
+def summary(each: list[Measures]) -> list[str]:
+    """Means, with the least and the most."""
+    if not each:
+        return [""] * len(Measures._fields)
+    *points, recovery = np.array(each).T
+    spreads = [
+        f"{round(c.mean())}" + f" ({round(c.min())} to {round(c.max())})" * bool(np.ptp(c.round())) for c in points
+    ]
+    recovered = recovery[np.isfinite(recovery)]
+    return [*spreads, f"{len(recovered)}/{len(each)}" + (f" at {np.median(recovered):,.0f}" if recovered.any() else "")]
+
+
 def report(results: list[Result], picture: Path) -> None:
-    cells: dict[tuple[str, ...], list[Measures]] = defaultdict(list)
+    cells: dict[Cell, list[Measures]] = defaultdict(list)
+    pooled: dict[Cell, list[Measures]] = defaultdict(list)
     for result in results:
-        run = result["run"]
-        reset, *more = (line.partition(".")[2].replace('"', "") for line in run["settings"][len(COMMON) :])
-        gate = "gated" if run["gated"] else "ungated"
-        cells[run["dataset"], run["policy"].rpartition("-")[2], gate, reset[6:], "".join(more)].append(measures(result))
-    rows = []
-    for cell, each in sorted(cells.items()):
-        *points, recovery = np.array(each).T
-        spreads = (f"{np.mean(column):.0f} ({column.min():.0f} to {column.max():.0f})" for column in points)
-        rows.append((*cell, len(each), *spreads, f"{np.median(recovery):,.0f}"))
-    table(["Data", "Head", "Gate", "Reset", "Setting", "Seeds", *map(str.capitalize, Measures._fields)], rows)
+        cells[cell := cell_of(result)].append(measures(result))
+        if cell.reset in FEW_RESETS:
+            pooled[cell._replace(reset=", ".join(FEW_RESETS))].append(measures(result))
+    names = [f"{gate} {name}" for gate in ("Gated", "Ungated") for name in Measures._fields]
+    for groups in (cells, pooled):
+        rows = [
+            (*cell[:4], *summary(groups[cell]), *summary(groups.get(cell._replace(gated=False), [])))
+            for cell in sorted(groups)
+            if cell.gated
+        ]
+        table(["Data", "Head", "Reset", "Setting", *names], rows)
     bounded = [version for result in results for version in result["deployed"] if version["lower_bound"] is not None]
     covered = sum(version["lower_bound"] <= version["return"] for version in bounded)
     print(f"{covered} of {len(bounded)} lower bounds are under the measured mean.")
 
-    datasets = sorted({cell[0] for cell in cells})
-    figure = Figure(figsize=(4.5 * len(datasets), 4), layout="constrained")
+    datasets = sorted({cell.data for cell in cells})
+    figure = Figure(figsize=(3.2 * len(datasets), 3.4), layout="constrained")
     for axes, dataset in zip(figure.subplots(1, len(datasets), squeeze=False)[0], datasets, strict=True):
-        for (gate, colour), (head, marker) in product(
-            (("gated", "C0"), ("ungated", "C3")), (("sound", "o"), ("corrupted", "x"))
-        ):
-            dots = [m for cell, each in cells.items() if cell[:3] == (dataset, head, gate) for m in each]
+        for gated, (head, marker) in product((False, True), (("sound", "o"), ("corrupted", "x"))):
+            dots = [m for c, each in cells.items() if (c.data, c.head, c.gated) == (dataset, head, gated) for m in each]
             drops, gains = [-m.stability for m in dots], [m.improvement for m in dots]
-            axes.scatter(drops, gains, c=colour, marker=marker, alpha=0.5, label=f"{gate}, {head} head")
-        axes.set(title=dataset, xlabel="Worst drop under the floor", ylabel="Best improvement on the floor")
-    figure.axes[0].legend()
+            label = f"{'gated' if gated else 'ungated'}, {head} head"
+            axes.scatter(drops, gains, c="C0" if gated else "C3", marker=marker, alpha=0.5, label=label)
+        axes.set(title=dataset, xlabel="Worst drop under the floor")
+    figure.axes[0].set(ylabel="Best improvement on the floor")
+    figure.axes[0].legend(fontsize=8)
     figure.savefig(picture, dpi=110)
 
 

@@ -70,7 +70,8 @@ def restore(path: Path, folder: Path) -> Workspace:
         with closing(workspace.ledger) as ledger:
             last = ledger.verify()
             for version in ledger.state().versions.values():
-                workspace.policies.get(version.digest)
+                if workspace.policies.spare(version.digest) is None:
+                    raise BadInput(f"{path} is not a whole backup: version {version.number} is missing or damaged.")
             reason = (
                 f"From a backup that ends at {last['time'][:19]} UTC. Later rollbacks and revocations are not in it."
             )

@@ -15,7 +15,7 @@ SHARED = ("spares", "experience")
 
 
 def require_unused(folder: Path, *also: str) -> None:
-    for taken in (folder / name for name in (LEDGER_FILE, "policies", *also) if (folder / name).exists()):
+    for taken in (folder / name for name in (LEDGER_FILE, "policies", "spares", *also) if (folder / name).exists()):
         raise BadInput(f"{taken} already exists. Name another folder with --dir.")
 
 

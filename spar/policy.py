@@ -114,15 +114,21 @@ class PolicyStore:
         try:
             return Policy.load(self._folder / digest, digest)
         except BadInput as error:
-            with suppress(FileNotFoundError, ValueError):
-                spec, _, graph = self._store.get(_spare(digest)).partition(b"\n")
-                if (policy := Policy(graph, Spec.model_validate_json(spec))).digest == digest:
-                    if (self._folder / digest / "policy.json").exists():
-                        log.warning("%s Its spare copy takes its place.", error)
-                    with suppress(OSError):
-                        policy.save(self._folder / digest)
-                    return policy
-            raise
+            if (policy := self.spare(digest)) is None:
+                raise
+            if (self._folder / digest / "policy.json").exists():
+                log.warning("%s Its spare copy takes its place.", error)
+            with suppress(OSError):
+                policy.save(self._folder / digest)
+            return policy
+
+    def spare(self, digest: str) -> Policy | None:
+        """None if it is missing or damaged."""
+        with suppress(FileNotFoundError, ValueError):
+            spec, _, graph = self._store.get(_spare(digest)).partition(b"\n")
+            if (policy := Policy(graph, Spec.model_validate_json(spec))).digest == digest:
+                return policy
+        return None
 
 
 def _spare(digest: str) -> str:

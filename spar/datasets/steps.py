@@ -1,7 +1,7 @@
 """Cutting columns, with a row for each step, into episodes."""
 
 from collections.abc import Collection
-from itertools import pairwise
+from itertools import repeat
 
 import numpy as np
 
@@ -61,22 +61,20 @@ def as_dataset(columns: Columns, horizon: int | None, source: str) -> Dataset:
         limit = f"one at step {horizon:,} as a time-out, and any other" if horizon else "each"
         notes.append(f"It does not tell time-outs from terminal states. Of its ends, spar takes {limit} as terminal.")
 
-    actions, rewards, log_probs, episodes = columns["action"], columns["reward"], _log_probs(columns), []
+    actions, rewards, log_probs = columns["action"], columns["reward"], _log_probs(columns)
     stops = np.union1d(np.flatnonzero(ends | jumps | others), [rows - 1]) + 1
-    fresh = np.append(True, ends | others)
-    for start, stop in pairwise([0, *stops.tolist()]):
-        full = stop - start == horizon
-        episodes.append(
-            Episode(
-                observations[start:stop],
-                actions[start:stop],
-                rewards[start:stop],
-                final_observation=None if following is None else following[stop - 1].copy(),
-                terminated=bool(terminated[stop - 1]) and not (unsure and full),
-                whole=bool(fresh[start] and (ends[stop - 1] or full)),
-                log_probs=None if log_probs is None else log_probs[start:stop],
-            )
+    starts = np.append(0, stops[:-1])
+    full, fresh = stops - starts == horizon, np.append(True, ends | others)
+    terminal, whole = terminated[stops - 1] & ~(full & unsure), fresh[starts] & (ends[stops - 1] | full)
+    finals = repeat(None) if following is None else following[stops - 1]
+    episodes = [
+        Episode(
+            observations[own], actions[own], rewards[own], *end, log_probs=None if log_probs is None else log_probs[own]
         )
+        for own, *end in zip(
+            map(slice, starts.tolist(), stops.tolist()), finals, terminal.tolist(), whole.tolist(), strict=False
+        )
+    ]
     return Dataset(episodes, source, tuple(notes))
 
 
