@@ -35,7 +35,8 @@ def doing(duties: Sequence[Duty], workspace: Workspace, lease: Lease) -> Iterato
 
     def keep(duty: Duty) -> None:
         turn, settings, last, pause = None, None, False, 0.0
-        complaint: str | None = ""  # so that the first success clears a predecessor's
+        complaint: str | None = None
+        noted: bool | None = None  # unknown, so that the first success clears a predecessor's note
         while not last:
             last = leaving.wait(pause)
             if last and complaint:
@@ -54,9 +55,10 @@ def doing(duties: Sequence[Duty], workspace: Workspace, lease: Lease) -> Iterato
                 pause = min(2 * pause + 0.2, _LONGEST_PAUSE) if complaint else 0.5
                 if not complaint:
                     log.warning("%s", problem)
-            if bool(problem) != bool(complaint) or complaint == "":
+            if bool(problem) != noted:
                 with suppress(Unavailable):
                     workspace.ledger.note(TROUBLE + duty.name, problem)
+                    noted = bool(problem)
             complaint = problem
 
     threads = [threading.Thread(target=keep, args=[duty], name=duty.name, daemon=True) for duty in duties]

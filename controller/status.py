@@ -1,5 +1,6 @@
 """What an operator wants to know of a workspace."""
 
+import time
 from typing import Any
 
 from certification import risk
@@ -12,6 +13,7 @@ from spar.ledger.lease import roles_held
 from spar.workspace import Workspace
 
 _CLOSED_SHOWN = 20
+_ALERT_SHOWN_SECONDS = 7200
 
 
 def status(workspace: Workspace) -> dict[str, Any]:
@@ -141,8 +143,9 @@ def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None
     if state.head.paused:
         warnings.append(state.head.halt or "Promotion is paused.")
     if state.head.fell_back_to == state.head.incumbent and not state.head.halt:
-        warnings.append(f"An alarm rolled back to version {state.head.incumbent}. {state.incumbent.reason}")
-    if monitor and monitor["missing_rewards"]:
+        what = f"An alarm led back to version {state.head.incumbent}. {state.incumbent.reason}"
+        warnings.append(f"{what} `spar resume` acknowledges that.")
+    if monitor and monitor["missing_rewards"] and time.time() < monitor["alerted_at"] + _ALERT_SHOWN_SECONDS:
         warnings.append(f"{monitor['missing_rewards']:,} live episodes lack a reward or an end, and count as the best.")
     if why := floors.mismatch(state, workspace.settings):
         warnings.append(why)

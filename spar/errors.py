@@ -1,5 +1,6 @@
 """Every message meant for a user travels in one of these."""
 
+import re
 from importlib.util import find_spec
 
 
@@ -38,5 +39,6 @@ def require_extra(module: str, extra: str, otherwise: str = "") -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+    """A library's error, short enough to quote, and with no URL's password."""
+    line = (str(error).strip() or type(error).__name__).splitlines()[0]
+    return re.sub(r"://[^/\s]*@", "://", line)[:300]

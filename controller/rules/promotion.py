@@ -94,7 +94,7 @@ def clear(state: State, event: Clear) -> Change:
 
 
 def pause(state: State, event: Pause) -> Change | None:
-    if state.head.paused == event.paused:
+    if state.head.paused == event.paused and (event.paused or state.head.fell_back_to is None):
         return None
     if event.paused:
         return Change("paused", None, event.reason, (state.head.replace(paused=True),))

@@ -157,7 +157,7 @@ class Ledger:
             try:
                 command.upgrade(config, "head")
             except CommandError:
-                raise BadInput("This ledger was written by a newer spar. Upgrade spar to open it.") from None
+                raise BadInput("This database was written by a newer spar, or by another program.") from None
 
 
 def _write(connection: Connection, row: Row) -> None:

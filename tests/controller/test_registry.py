@@ -54,9 +54,11 @@ def test_the_trainers_curves_reach_mlflow_once(workspace):
 
 
 def test_an_unreachable_mlflow_stops_no_verdict(workspace, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{rig.free_port()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{rig.free_port()}")
     policy = tasks.save(tasks.linear(0.9), workspace.folder / "better.onnx")
     assert rig.spar("submit", policy, "--wait", "--dir", workspace.folder).returncode == 0
+    assert "MLflow is behind" in (notes := str(workspace.ledger.notes()))
+    assert "hunter2" not in notes
 
 
 def test_a_second_workspace_leaves_the_firsts_champion_alone(workspace, tmp_path, monkeypatch):
