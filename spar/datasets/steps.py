@@ -67,13 +67,18 @@ def as_dataset(columns: Columns, horizon: int | None, source: str) -> Dataset:
     full, fresh = stops - starts == horizon, np.append(True, ends | others)
     terminal, whole = terminated[stops - 1] & ~(full & unsure), fresh[starts] & (ends[stops - 1] | full)
     finals = repeat(None) if following is None else following[stops - 1]
+    spans = map(slice, starts.tolist(), stops.tolist())
     episodes = [
         Episode(
-            observations[own], actions[own], rewards[own], *end, log_probs=None if log_probs is None else log_probs[own]
+            observations[own],
+            actions[own],
+            rewards[own],
+            final,
+            fell,
+            is_whole,
+            log_probs=None if log_probs is None else log_probs[own],
         )
-        for own, *end in zip(
-            map(slice, starts.tolist(), stops.tolist()), finals, terminal.tolist(), whole.tolist(), strict=False
-        )
+        for own, final, fell, is_whole in zip(spans, finals, terminal.tolist(), whole.tolist(), strict=False)
     ]
     return Dataset(episodes, source, tuple(notes))
 
