@@ -2,13 +2,13 @@
 
 import logging
 import os
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any, Literal
 
+from spar.background import repeating
 from spar.errors import BadInput
 
 log = logging.getLogger(__name__)
@@ -73,34 +73,24 @@ def prometheus_text(families: Families) -> bytes:
     return generate_latest(SimpleNamespace(collect=families))
 
 
-@contextmanager
-def exporting_metrics(role: str, families: Families) -> Iterator[None]:
+def exporting_metrics(role: str, families: Families) -> AbstractContextManager[None]:
     """Push what `/metrics` shows, at intervals and on leaving."""
     if (target := exporter("metrics")) is None:
-        yield
-        return
-    seconds, leaving = float(os.getenv("OTEL_METRIC_EXPORT_INTERVAL") or 60_000) / 1000, threading.Event()
+        return nullcontext()
+    from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics, ScopeMetrics
+    from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+    source, began = resource(role), time.time_ns()
 
     def push() -> None:
-        from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics, ScopeMetrics
-        from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+        try:
+            metrics = [_as_otlp(family, began) for family in families() if family.samples]
+            scoped = ScopeMetrics(InstrumentationScope("spar"), metrics, "")
+            target.export(MetricsData([ResourceMetrics(source, [scoped], "")]))
+        except Exception as error:
+            log.warning("Metrics were not exported: %s", error)
 
-        source, began, last = resource(role), time.time_ns(), False
-        while not last:
-            last = leaving.wait(seconds)
-            try:
-                metrics = [_as_otlp(family, began) for family in families() if family.samples]
-                scoped = ScopeMetrics(InstrumentationScope("spar"), metrics, "")
-                target.export(MetricsData([ResourceMetrics(source, [scoped], "")]))
-            except Exception as error:
-                log.warning("Metrics were not exported: %s", error)
-
-    (thread := threading.Thread(target=push, daemon=True)).start()
-    try:
-        yield
-    finally:
-        leaving.set()
-        thread.join(3)
+    return repeating(push, float(os.getenv("OTEL_METRIC_EXPORT_INTERVAL") or 60_000) / 1000, patience=3)
 
 
 def _as_otlp(family: Any, began: int) -> Any:

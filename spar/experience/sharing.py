@@ -6,12 +6,11 @@ one that is still being written.
 
 import logging
 import os
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from spar.background import repeating
 from spar.errors import Unavailable
 from spar.experience.segments import SEGMENT_SECONDS, names_among, start_of
 from spar.files import write_durably
@@ -45,29 +44,21 @@ class Shipper:
                     self._shipped[name] = file.tell()
 
 
-@contextmanager
-def shipping(store: Store, outbox: Path) -> Iterator[None]:
+def shipping(store: Store, outbox: Path) -> AbstractContextManager[None]:
     """Ship in the background, and once more on leaving."""
-    leaving = threading.Event()
+    shipper, failing = Shipper(store, outbox), False
 
     def ship() -> None:
-        shipper, failing, last = Shipper(store, outbox), False, False
-        while not last:
-            last = leaving.wait(_SHIP_SECONDS)
-            try:
-                shipper.ship()
-                failing = False
-            except (Unavailable, OSError) as error:
-                if not failing:
-                    log.warning("Experience waits on this machine: %s", error)
-                failing = True
+        nonlocal failing
+        try:
+            shipper.ship()
+            failing = False
+        except (Unavailable, OSError) as error:
+            if not failing:
+                log.warning("Experience waits on this machine: %s", error)
+            failing = True
 
-    (thread := threading.Thread(target=ship, daemon=True)).start()
-    try:
-        yield
-    finally:
-        leaving.set()
-        thread.join(_LAST_SHIPMENT_SECONDS)
+    return repeating(ship, _SHIP_SECONDS, _LAST_SHIPMENT_SECONDS)
 
 
 class Mirror:
