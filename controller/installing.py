@@ -27,8 +27,8 @@ def require_empty_storage(folder: Path, settings: Settings) -> None:
             if ledger.state().revision:
                 raise BadInput("The ledger that storage.ledger names already holds a workspace.")
     workspace = Workspace(folder, storage)
-    if workspace.shared and (workspace.store.names("experience") or workspace.store.names("open")):
-        raise BadInput(f"{storage.storage.files} already holds experience. Name another place in storage.files.")
+    if workspace.shared and any(map(workspace.store.names, (*SHARED, "open"))):
+        raise BadInput(f"{storage.storage.files} already holds a workspace's files. Change storage.files.")
 
 
 def local(draft: Path, settings: Settings) -> Workspace:

@@ -14,7 +14,7 @@ from certification.sources import _after
 from controller import acts
 from controller.status import status
 from spar import Client
-from spar.errors import SimulatorFault
+from spar.errors import BadInput, SimulatorFault
 from spar.workspace import Workspace
 from tests import rig, services, tasks
 
@@ -82,6 +82,13 @@ def test_actions_go_on_while_the_database_is_down_and_all_recovers(tmp_path, pos
         rig.eventually(lambda: client.decide([1.0]).version == 1)
         rig.eventually(lambda: not status(workspace)["troubles"])
         assert process.poll() is None
+
+
+def test_a_second_workspace_cannot_take_a_store_that_has_no_episodes_yet(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPAR_STORAGE__FILES", str(tmp_path / "share"))
+    rig.make_workspace(tmp_path / "first")
+    with pytest.raises(BadInput, match="already holds"):
+        rig.make_workspace(tmp_path / "second")
 
 
 def test_a_damaged_policy_is_made_again_from_its_spare(workspace):
