@@ -27,7 +27,7 @@ def compare(steering: Steering, share: float, runs: int) -> tuple[float, float, 
     floor, runner, costs = share * steering.truth(candidate)[0], Runner(logging), []
     plain = Claim(terms=Terms(task=steering.task), floor=floor, delta=0.0025, source="off_policy")
     for _ in range(runs):
-        evaluator = Evaluator(Runner(candidate), steering.task, lambda _: runner)
+        evaluator = Evaluator(candidate, steering.task, lambda _: runner)
         earlier = steering.play(logging, EARLIER_EPISODES, rng)
         robust, pilot = evaluator.prepare(plain.replace(estimator="doubly_robust"), earlier)
         judges = Judge(plain), Judge(robust)

@@ -31,7 +31,7 @@ def hoeffding_episodes(mean: float, floor: float, limits: tuple[float, float], d
 def median_episodes(returns: Array, floor: float, limits: tuple[float, float], delta: float, runs: int) -> float:
     """Episodes are drawn from `returns` with replacement. A run that ends in a fail counts as endless."""
     claim = Claim(terms=Terms(task=Task(return_range=limits)), floor=floor, delta=delta, source="returns")
-    rng, population, costs = np.random.default_rng(0), outcomes.of_returns(returns, limits[1]), []
+    rng, population, costs = np.random.default_rng(0), outcomes.of_returns(returns, limits), []
     for _ in range(runs):
         judge = Judge(claim)
         while not judge.decision:

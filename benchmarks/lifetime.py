@@ -29,7 +29,7 @@ def certify(workspace: Workspace, digest: str, rng: np.random.Generator) -> int:
     number, claim = len(state.versions), claim_for(state, workspace.settings, digest, 90)
     begin = events.BeginCertification(number, state.head.incumbent, claim.model_dump(mode="json"), 0)
     trial = workspace.ledger.trial(commit(workspace, begin).head.trials)
-    judged = judge(claim, [outcomes.of_returns(rng.normal(100, 3, 2000), 200)])
+    judged = judge(claim, [outcomes.of_returns(rng.normal(100, 3, 2000), (0, 200))])
     workspace.ledger.add_evidence(trial.number, 0, judged.evidence.tobytes())
     commit(workspace, events.Judged(trial, judged.certificate().model_dump(mode="json")))
     return judged.episodes

@@ -24,9 +24,10 @@ from certification.shadow import Shadow
 from controller.terminal import follow, table
 from spar.graphs import read_policy
 from spar.policy import Policy
+from spar.rollouts import Simulators
 from spar.runner import Runner
 from spar.settings import GateSettings, PolicySettings
-from spar.simulator import Simulators, spaces_of
+from spar.simulator import spaces_of
 from spar.task import Task, Terms
 from training.actor import Actor
 

@@ -20,9 +20,9 @@ from controller.loop import Controller
 from spar import seeds
 from spar.episodes import Episode
 from spar.experience import ExperienceWriter
+from spar.rollouts import Simulators
 from spar.runner import Runner
 from spar.settings import Settings
-from spar.simulator import Simulators
 from spar.task import Task
 from spar.workspace import Workspace
 from training import Trainer

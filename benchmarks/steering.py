@@ -59,6 +59,7 @@ class Steering:
             masks=np.ones((taken.sum(), 0), bool),
             lengths=taken.sum(axis=1),
             whole=np.ones(count, bool),
+            faulted=np.zeros(count, bool),
             bad=~going,
             contexts=np.full(count, -1),
             versions=np.zeros(count, int),

@@ -58,7 +58,7 @@ def claim_of(task: Task, floor: float, source: str = "returns") -> Claim:
 
 
 def tabled(returns: Array, floor: float, limits: tuple[float, float]) -> Rates:
-    runs = outcomes.of_returns(returns.ravel(), limits[1]).reshape(returns.shape)
+    runs = outcomes.of_returns(returns.ravel(), limits).reshape(returns.shape)
     return rates(claim_of(Task(return_range=limits), floor), runs)
 
 
@@ -117,7 +117,7 @@ def weighted(steering: Steering, margin: float, count: int, rng: np.random.Gener
     logging, candidate = steering.policy(-0.5), steering.policy(2)
     mean, error = steering.truth(candidate)
     runner = Runner(logging)
-    evaluator = Evaluator(Runner(candidate), steering.task, lambda _: runner)
+    evaluator = Evaluator(candidate, steering.task, lambda _: runner)
     evaluator.fit(steering.play(logging, 2000, rng))
     runs = evaluator.outcomes(steering.play(logging, count * 200, rng), margin).reshape(count, 200)
     return rates(claim_of(steering.task, mean + 3 * error, "off_policy").replace(margin=margin), runs)
@@ -130,7 +130,7 @@ def life(count: int, rng: np.random.Generator) -> Rates:
         share = risk.next_share(head, GateSettings(delta=DELTA))
         head = head.replace(trials=head.trials + 1, risk_spent=head.risk_spent + share)
         returns = (rng.random((count, 60)) < 0.8).astype(float)
-        runs = outcomes.of_returns(returns.ravel(), 1).reshape(returns.shape)
+        runs = outcomes.of_returns(returns.ravel(), (0, 1)).reshape(returns.shape)
         claim = claim_of(Task(return_range=(0, 1)), 0.8).replace(delta=share)
         failed |= [spar_passes(claim, runs), *peers_pass(returns, 0.8)]
     return tuple(failed.mean(axis=1))

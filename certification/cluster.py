@@ -6,12 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 
-from certification.outcomes import NOTHING, OUTCOME
-from certification.shadow import LocalWorker
-from spar.arrays import Array
+from certification.shadow import LocalWorker, Message
 from spar.errors import SimulatorFault, first_line
 from spar.policy import Policy
 from spar.task import Terms
@@ -21,23 +18,22 @@ _PATIENCE_SECONDS = 120
 
 
 class _Actor(LocalWorker):
-    _answering: Iterator[Array] | None = None
+    _answering: Iterator[Message | None] | None = None
 
-    def send(self, order: dict[str, Any], policy: Policy | None = None) -> None:
-        if "seeds" not in order:
+    def send(self, order: Message, policy: Policy | None = None) -> None:
+        if "do" not in order:
             self._answering = None
         super().send(order, policy)
 
-    def poll(self, job: int) -> bytes | str:
-        """Outcomes, which are empty while it works, or the simulator's fault."""
+    def poll(self, job: int) -> Message | None:
         self._answering = self._answering or self.answer(job)
         try:
-            batch = next(self._answering)
+            reply = next(self._answering)
         except SimulatorFault as fault:
-            return str(fault)
-        if len(batch):
+            return {"fault": str(fault)}
+        if reply:
             self._answering = None
-        return batch.tobytes()
+        return reply
 
 
 class RayWorker:
@@ -50,26 +46,24 @@ class RayWorker:
             ray.shutdown()
             raise SimulatorFault(f"Ray cannot be reached at {address}: {first_line(error)}") from None
 
-    def send(self, order: dict[str, Any], policy: Policy | None = None) -> None:
+    def send(self, order: Message, policy: Policy | None = None) -> None:
         self._actor.send.remote(order, policy)
 
     def wait_until_ready(self) -> None:
         ray.wait([self._actor.wait_until_ready.remote()], timeout=_PATIENCE_SECONDS)
 
-    def answer(self, job: int) -> Iterator[Array]:
+    def answer(self, job: int) -> Iterator[Message | None]:
         while True:
             asked, deadline = self._actor.poll.remote(job), time.monotonic() + _PATIENCE_SECONDS
             while not ray.wait([asked], timeout=0.2)[0]:
                 if time.monotonic() > deadline:
                     raise SimulatorFault("Ray has given a worker no CPU. Is gate.workers more than the cluster has?")
-                yield NOTHING
+                yield None
             try:
                 answer = ray.get(asked)
             except ray.exceptions.RayError as error:
                 raise SimulatorFault(f"A worker on Ray failed: {first_line(error)}") from None
-            if isinstance(answer, str):
-                raise SimulatorFault(answer)
-            yield np.frombuffer(answer, OUTCOME)
+            yield answer
             if answer:
                 return
 

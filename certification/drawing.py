@@ -3,8 +3,12 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 
+import numpy as np
+
 from certification.certificate import Certificate
+from certification.independence import doubt
 from certification.judge import Judge
+from certification.outcomes import NOTHING
 from certification.projection import out_of_hope
 from spar.arrays import Array
 from spar.errors import SimulatorFault
@@ -33,4 +37,12 @@ def draw(
                         return judge.certificate(f"It is too close to call within the budget of {budget:,} episodes.")
     except SimulatorFault as fault:
         return judge.certificate(str(fault))
-    return judge.certificate()
+    return concluded(judge)
+
+
+def concluded(judge: Judge, unread: Array = NOTHING) -> Certificate:
+    """The verdict, unless a pass is put in doubt by its evidence, or by episodes that it did not need."""
+    certificate = judge.certificate()
+    if certificate.verdict == "pass" and (why := doubt(judge.claim, np.concatenate([judge.evidence, unread]))):
+        return judge.certificate(why)
+    return certificate

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from certification.bounds import Betting, lower_bound, upper_bound
+from certification.breaches import require_in_range
 from certification.outcomes import NOTHING, Ending
 from spar.arrays import Array
 from spar.errors import BadInput, SparError
@@ -62,10 +63,9 @@ def calibrate(
 def _measured(outcomes: Array, version: int, task: Task, delta: float, gate: GateSettings) -> Calibration:
     low, high = task.declared_range
     returns = outcomes["return"]
-    for outside in returns[(returns < low) | (returns > high)][:1]:
-        raise BadInput(f"Version {version} returned {outside:g}, outside the declared range of {low:g} to {high:g}.")
-    if (outcomes["ending"] == Ending.REWARD_OUT_OF_RANGE).any():
-        raise BadInput(f"Version {version} earned a reward outside the declared range of rewards.")
+    require_in_range(outcomes, task, f"an episode of version {version}")
+    for over in returns[returns > high][:1]:
+        raise BadInput(f"Version {version} returned {over:.9g}, outside the declared range of {low:.9g} to {high:.9g}.")
     x = (returns - low) / (high - low)
     at_best = np.where(outcomes["ending"] == Ending.INCOMPLETE, 1, x)
     bets, mean = Betting(0.1), float(returns.mean())

@@ -13,6 +13,7 @@ from certification.judge import judge
 from certification.outcomes import NOTHING, OUTCOME, fingerprint
 from spar.arrays import Array
 from spar.errors import BadInput, Refused
+from spar.exported import load_exported, save_exported
 from spar.files import write_durably
 from spar.policy import Policy
 from spar.record import explain
@@ -32,7 +33,7 @@ def export(folder: Path, certificate: Certificate, evidence: Array, policy: Poli
     csv.writer(text, lineterminator="\n").writerows([_COLUMNS, *evidence.tolist()])
     write_durably(folder / "evidence.csv", text.getvalue().encode())
     if policy:
-        policy.save(folder)
+        save_exported(policy, folder)
     write_durably(folder / "certificate.json", certificate.model_dump_json(indent=2).encode())
 
 
@@ -46,7 +47,7 @@ def verify(folder: Path) -> Certificate:
         raise BadInput(f"{folder} holds no valid certificate: {explain(error.errors())}") from None
     try:
         if stated.claim.digest:
-            Policy.load(folder, stated.claim.digest)
+            load_exported(folder, stated.claim.digest)
         evidence = _read_evidence(folder / "evidence.csv") if stated.episodes else NOTHING
     except BadInput as error:
         raise Refused(str(error)) from None

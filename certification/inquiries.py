@@ -9,7 +9,7 @@ import numpy as np
 
 from certification import tables
 from certification.certificate import Certificate, Claim
-from certification.drawing import draw
+from certification.drawing import concluded, draw
 from certification.judge import Judge
 from certification.off_policy import Evaluator, Log
 from certification.off_policy.diagnosis import Diagnosis
@@ -45,7 +45,7 @@ class OnReturns:
         judge = Judge(self._claim)
         judge.add(self._outcomes)
         yield judge.episodes
-        return judge.certificate(), judge.evidence
+        return concluded(judge, self._outcomes[judge.episodes :]), judge.evidence
 
     def pilot(self) -> Pilot:
         return Pilot(self._claim, self._outcomes)
@@ -77,12 +77,14 @@ class OnLogs:
         logging: Policy | None,
         earlier: Path | None,
         columns: Mapping[str, str] | None = None,
+        ordered: bool = False,
     ) -> None:
-        log = tables.read_log(path, policy.spec, claim.terms, columns)
+        log = tables.read_log(path, policy.spec, claim.terms, columns, ordered)
         runner = Runner(logging) if logging else None
-        self._evaluator = Evaluator(Runner(policy), claim.terms.task, (lambda _: runner) if runner else None)
+        self._evaluator = Evaluator(policy, claim.terms.task, (lambda _: runner) if runner else None)
         self._diagnosis = Diagnosis(self._evaluator, log)
         self._diagnosis.check_propensities()
+        self._diagnosis.check_support()
         claim = claim.replace(estimator="importance_sampling")
         if runner:
             _require_played_by(runner, log)
@@ -92,7 +94,7 @@ class OnLogs:
             elif earlier.is_file() and earlier.read_bytes() == path.read_bytes():
                 raise BadInput("The value model must be fitted on other episodes than the evidence.")
             else:
-                fitting = tables.read_log(earlier, policy.spec, claim.terms, columns)
+                fitting = tables.read_log(earlier, policy.spec, claim.terms, columns, ordered)
             claim, _ = self._evaluator.prepare(claim.replace(estimator="doubly_robust"), fitting)
         self._claim, self._outcomes = claim, self._evaluator.outcomes(log, claim.margin)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from certification.breaches import Outlier, OutOfRange, first_outlier
 from certification.certificate import Certificate, Claim, Verdict
 from certification.checks import checks_of, mean_check
 from certification.outcomes import NOTHING, Ending, effective_sample_size, fingerprint
@@ -113,19 +114,14 @@ class Judge:
     def _first_breach(self, outcomes: Array) -> tuple[int, str] | None:
         low, high = self.claim.terms.task.declared_range
         margin = self.claim.margin
-        under, strays = outcomes["return"] < low, outcomes["ending"] == Ending.REWARD_OUT_OF_RANGE
         sound = np.isfinite(outcomes["return"] + outcomes["low"] - outcomes["high"] + outcomes["weight"])
         sound &= (outcomes["low"] >= low - margin) & (outcomes["high"] <= high + margin) & (outcomes["weight"] >= 0)
-        breaches = np.flatnonzero(under | strays | ~sound)
-        if not len(breaches):
+        found = [Outlier(at, None, "has an estimate outside its known limits") for at in np.flatnonzero(~sound)[:1]]
+        found[:0] = filter(None, [first_outlier(outcomes, self.claim.terms.task)])
+        if not found:
             return None
-        at = int(breaches[0])
-        cause = "has an estimate outside its known limits"
-        if strays[at]:
-            cause = "has a reward outside the declared range of rewards"
-        elif under[at]:
-            cause = f"returned {outcomes['return'][at]:g}, under the declared minimum of {low:g}"
-        return (at, f"Void: episode {self.episodes + at + 1} {cause}. The bound holds only within the declared range.")
+        first = min(found, key=lambda outlier: outlier.row)
+        return int(first.row), str(OutOfRange(f"episode {self.episodes + first.row + 1}", first))
 
 
 def judge(claim: Claim, batches: Iterable[Array]) -> Judge:

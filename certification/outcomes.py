@@ -8,6 +8,7 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.episodes import Episode
+from spar.rounding import without_rounding
 from spar.task import Requirements, Terms
 
 
@@ -34,18 +35,18 @@ OUTCOME = np.dtype(
 NOTHING = np.zeros(0, OUTCOME)
 
 
-def of_returns(returns: Array, top: float) -> Array:
+def of_returns(returns: Array, limits: tuple[float, float]) -> Array:
     outcomes = np.zeros(len(returns), OUTCOME)
-    outcomes["return"] = returns
-    outcomes["low"] = outcomes["high"] = np.minimum(returns, top)
+    outcomes["return"] = without_rounding(returns, limits)
+    outcomes["low"] = outcomes["high"] = np.minimum(outcomes["return"], limits[1])
     outcomes["weight"], outcomes["context"] = 1, -1
     return outcomes
 
 
 def of_rollouts(episodes: Sequence[Episode], terms: Terms) -> Array:
     """An episode that the policy's fault ended scores the worst return, and counts as a bad event."""
-    worst, top = terms.task.declared_range
-    outcomes = of_returns(np.array([e.total(terms.task) if e.whole else worst for e in episodes]), top)
+    limits = terms.task.declared_range
+    outcomes = of_returns(np.array([e.total(terms.task) if e.whole else limits[0] for e in episodes]), limits)
     outcomes["bad"] = [not episode.whole or is_bad(episode, terms.requirements) for episode in episodes]
     outcomes["context"] = context_numbers([episode.context for episode in episodes], terms.requirements)
     outcomes["ending"] = [Ending.COMPLETE if episode.whole else Ending.POLICY_FAULT for episode in episodes]
@@ -54,7 +55,7 @@ def of_rollouts(episodes: Sequence[Episode], terms: Terms) -> Array:
 
 
 def is_bad(episode: Episode, requirements: Requirements) -> bool:
-    return episode.terminated if requirements.bad_event == "terminated" else episode.flagged
+    return episode.flagged or (episode.terminated and requirements.bad_event == "terminated")
 
 
 def context_numbers(contexts: Sequence[str | None], requirements: Requirements) -> list[int]:

@@ -21,7 +21,6 @@ from spar.arrays import Array
 from spar.errors import Refused
 from spar.policy import Policy
 from spar.record import Record
-from spar.runner import Runner
 from spar.workspace import Workspace
 
 
@@ -77,6 +76,7 @@ def simulated_pilot(claim: Claim, policy: Policy, shadow: Shadow, steps: int) ->
     batches, taken = [NOTHING], 0
     with closing(shadow.outcomes(policy, seeds.SCREENING.start, range(MOST_ROLLOUTS))) as outcomes:
         shadow.wait_until_ready()
+        list(shadow.check(policy))
         began = time.monotonic()
         for batch in outcomes:
             batches.append(batch)
@@ -100,7 +100,7 @@ def live_pilot(claim: Claim, policy: Policy, workspace: Workspace) -> Pilot:
     if claim.canary_share:
         return Pilot(claim, own_outcomes(log, claim.terms.task), pace / claim.canary_share)
     require_propensities(workspace.policy(incumbent))
-    evaluator = Evaluator(Runner(policy), claim.terms.task, logging_policies(workspace))
+    evaluator = Evaluator(policy, claim.terms.task, logging_policies(workspace))
     claim, outcomes = evaluator.prepare(claim, log)
     obstacle = Diagnosis(evaluator, log).out_of_reach(claim, outcomes, claim.max_episodes or 1)
     return Pilot(claim, outcomes, pace, obstacle)

@@ -13,6 +13,7 @@ from spar.arrays import Array
 FEWEST_EPISODES = 8
 FEWEST_LOGGED_EPISODES = 200
 MOST_ROLLOUTS = 8192
+_FAULTS = " In {:,} it gave no finite action, or none within its limits on time and memory."
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Screening:
         faults = int((self.pilot["ending"] == Ending.POLICY_FAULT).sum())
         return (
             f"In {len(self.pilot):,} screening episodes it averaged {self.pilot['low'].mean():.4g}, and the "
-            f"incumbent {self.incumbent.mean():.4g}." + (f" It gave no finite action in {faults}." if faults else "")
+            f"incumbent {self.incumbent.mean():.4g}." + (_FAULTS.format(faults) if faults else "")
         )
 
     def no_better(self) -> str | None:
@@ -48,11 +49,6 @@ class Screening:
 
     def objection(self, claim: Claim) -> str | None:
         """Why no risk should be spent on the claim."""
-        low, _ = claim.terms.task.declared_range
-        if (worst := self.pilot["return"].min()) < low:
-            return f"A screening episode returned {worst:g}, under the declared minimum of {low:g}."
-        if (self.pilot["ending"] == Ending.REWARD_OUT_OF_RANGE).any():
-            return "A screening episode has a reward outside the declared range of rewards."
         if why := self.no_better():
             return why
         cost = episodes_to_pass(claim, self.pilot)

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle, islice
 from multiprocessing import Pipe
@@ -18,27 +18,32 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from certification.breaches import require_in_range
 from certification.outcomes import NOTHING, OUTCOME
 from spar.arrays import Array
-from spar.errors import SimulatorFault, require_extra
-from spar.policy import Policy
+from spar.errors import BadInput, SimulatorFault, require_extra
+from spar.policy import Policy, Spaces
+from spar.processes import kill_descendants
+from spar.seeds import seed_of
 from spar.settings import GateSettings
 from spar.task import Terms
 
 _ORDERS_AHEAD = 3
 _START_SECONDS = 60
-# Ctrl-C is the parent's to handle: a worker that died of it would look like a simulator's fault.
-_PROGRAM = "import signal; signal.signal(2, signal.SIG_IGN); from certification.worker import main; main()"
+_PROGRAM = "from certification.worker import main; main()"
+Message = dict[str, Any]
+Batches = Generator[Array, None, None]
+"""Outcomes in start order. A batch is empty while there is nothing new, so the caller can attend to other things."""
 
 
 class Worker(Protocol):
-    def send(self, order: dict[str, Any], policy: Policy | None = None) -> None:
+    def send(self, order: Message, policy: Policy | None = None) -> None:
         """A job's first order brings its policy. One for another job withdraws all that came before."""
 
     def wait_until_ready(self) -> None: ...
 
-    def answer(self, job: int) -> Iterator[Array]:
-        """Empty batches while it works, then its next outcomes."""
+    def answer(self, job: int) -> Iterator[Message | None]:
+        """None while it works, and then its reply to the next order."""
 
     def stop(self) -> None: ...
 
@@ -53,6 +58,7 @@ class LocalWorker:
             stdin=subprocess.DEVNULL,
             stdout=2,  # a simulator's prints must not get into a command's JSON
             env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is the parent's to handle, and the simulator's children share this group
         )
         theirs.close()
         self._episode_seconds = episode_seconds
@@ -60,7 +66,7 @@ class LocalWorker:
         self._policies = tempfile.TemporaryDirectory(prefix="spar-")
         self._folder = Path(self._policies.name, "none")
 
-    def send(self, order: dict[str, Any], policy: Policy | None = None) -> None:
+    def send(self, order: Message, policy: Policy | None = None) -> None:
         if policy:
             shutil.rmtree(self._folder, ignore_errors=True)
             policy.save(folder := Path(self._policies.name, str(order["job"])))
@@ -71,27 +77,28 @@ class LocalWorker:
     def wait_until_ready(self) -> None:
         self._connection.poll(_START_SECONDS)
 
-    def answer(self, job: int) -> Iterator[Array]:
+    def answer(self, job: int) -> Iterator[Message | None]:
         heard_at = time.monotonic()
         while True:
-            if not self._connection.poll(0.1):
+            ready = self._connection.poll(0.1)
+            if not ready and self._process.poll() is None:  # a child that it forked may hold the pipe open
                 if time.monotonic() - heard_at > self._patience:
                     raise SimulatorFault(f"The simulator hung: it took no step for {self._episode_seconds:g} s.")
-                yield NOTHING
+                yield None
                 continue
             try:
-                message = json.loads(self._connection.recv_bytes())
+                message = json.loads(self._connection.recv_bytes()) if ready else None
             except (EOFError, OSError):
-                raise SimulatorFault(f"The simulator's process died with status {self._process.wait()}.") from None
+                message = None
+            if message is None:
+                raise SimulatorFault(f"The simulator's process died with status {self._process.wait()}.")
             heard_at, self._patience = time.monotonic(), self._episode_seconds
             if message.get("job") == job:
-                if "fault" in message:
-                    raise SimulatorFault(message["fault"])
-                yield np.frombuffer(bytes.fromhex(message["outcomes"]), OUTCOME)
+                yield message
                 return
 
     def stop(self) -> None:
-        self._process.kill()
+        kill_descendants(self._process.pid, and_group=True)
         self._process.wait()
         self._connection.close()
         self._policies.cleanup()
@@ -104,17 +111,21 @@ class Shadow:
         self._terms, self._gate, self._folder = terms, gate, folder
         self._workers: list[Worker] = []
         self._job = 0
+        self._checked: str | None = None
+        """The digest of the last policy with which the simulator passed the check of its seeding."""
+        self._side_by_side = gate.simulators_per_worker
 
-    def start(self) -> None:
-        if not self._workers:
-            count = self._gate.workers or min(os.cpu_count() or 1, 8)
+    def start(self, count: int | None = None) -> None:
+        count = count or self._gate.workers or min(os.cpu_count() or 1, 8)
+        if len(self._workers) < count:
             make: Callable[[Terms, Path, float], Worker] = LocalWorker
             if self._gate.ray_address:
                 require_extra("ray", "ray")
                 from certification.cluster import RayWorker
 
                 make = partial(RayWorker, self._gate.ray_address)
-            self._workers = [make(self._terms, self._folder, self._gate.episode_seconds) for _ in range(count)]
+            while len(self._workers) < count:
+                self._workers.append(make(self._terms, self._folder, self._gate.episode_seconds))
 
     def wait_until_ready(self) -> None:
         """For new workers, so that their start is not timed as episodes."""
@@ -122,42 +133,78 @@ class Shadow:
         for worker in self._workers:
             worker.wait_until_ready()
 
-    def outcomes(self, policy: Policy, first_seed: int, episodes: range) -> Generator[Array, None, None]:
-        """Episode i has the seed `first_seed + i`. Results come in that order, whichever ends first.
+    def spaces(self) -> Spaces:
+        self.start(1)
+        with self._new_job() as job:
+            self._workers[0].send({"job": job, "do": "spaces"})
+            *_, reply = self._reply(self._workers[0])
+        return Spaces(**(reply or {})["spaces"])
 
-        A batch is empty while there is nothing new, so that the caller can attend to other things.
-        """
+    def check(self, policy: Policy) -> Batches:
+        """Refuses a simulator whose episodes the seed does not decide. Yields empty batches while it works."""
+        if self._checked == policy.digest:
+            return
         self.start()
-        self._job += 1
-        order, briefed = {"job": self._job, "digest": policy.digest}, set()
+        order = {"do": "check", "digest": policy.digest, "several": self._gate.simulators_per_worker > 1}
+        with self._new_job() as job:
+            self._workers[0].send(order | {"job": job}, policy)
+            for reply in self._reply(self._workers[0]):
+                yield NOTHING
+                if reply:
+                    require_in_range(_outcomes(reply), self._terms.task, "an episode that checked the simulator")
+                    self._side_by_side = self._side_by_side if reply["side_by_side"] else 1
+        self._checked = policy.digest
+
+    def outcomes(self, policy: Policy, first: int, episodes: range) -> Batches:
+        """Episode i has the seed `seed_of(first + i)`. Results come in that order, whichever ends first."""
+        if self._checked is None:
+            yield from self.check(policy)
+        self.start()
+        briefed, due = set[Worker](), deque[Worker]()
         assignments = zip(self._groups(episodes), cycle(self._workers))
-        due: deque[Worker] = deque()
-        try:
+        with self._new_job() as job:
+            order = {"job": job, "do": "play", "digest": policy.digest}
             while True:
                 for group, worker in islice(assignments, _ORDERS_AHEAD * len(self._workers) - len(due)):
-                    seeds = [first_seed + index for index in group]
+                    seeds = [seed_of(first + index) for index in group]
                     worker.send(order | {"seeds": seeds}, None if worker in briefed else policy)
                     briefed.add(worker)
                     due.append(worker)
                 if not due:
                     return
-                yield from due.popleft().answer(self._job)
-        except SimulatorFault:
-            self.close()
-            raise
-        finally:
-            for worker in self._workers:
-                worker.send({"job": 0})
+                yield from (_outcomes(reply) if reply else NOTHING for reply in self._reply(due.popleft()))
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().stop()
+        self._checked = None  # new workers load the simulator's code again
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _new_job(self) -> Iterator[int]:
+        """On leaving, whatever is left of it is withdrawn. After a fault the workers start afresh."""
+        self._job += 1
+        try:
+            yield self._job
+        except (SimulatorFault, BadInput):
+            self.close()
+            raise
+        finally:
+            for worker in self._workers:
+                worker.send({"job": 0})
+
+    def _reply(self, worker: Worker) -> Iterator[Message | None]:
+        for reply in worker.answer(self._job):
+            if reply and "refusal" in reply:
+                raise BadInput(reply["refusal"])
+            if reply and "fault" in reply:
+                raise SimulatorFault(reply["fault"])
+            yield reply
 
     def _groups(self, episodes: range) -> Iterator[range]:
         """Small at first, when the verdict may be near, and then large, to share each inference.
@@ -166,6 +213,10 @@ class Shadow:
         """
         start = episodes.start
         while start < episodes.stop:
-            size = min(2 ** max(start.bit_length() - 3, 1), self._gate.simulators_per_worker)
+            size = min(2 ** max(start.bit_length() - 3, 1), self._side_by_side)
             yield range(start, min(start + size, episodes.stop))
             start += size
+
+
+def _outcomes(reply: Message) -> Array:
+    return np.frombuffer(bytes.fromhex(reply["outcomes"]), OUTCOME)

@@ -9,13 +9,14 @@ from typing import Protocol
 
 import numpy as np
 
+from certification.breaches import require_in_range
 from certification.certificate import Claim
 from certification.off_policy import Evaluator, Log
 from certification.off_policy.diagnosis import Diagnosis
 from certification.off_policy.secured import own_outcomes
 from certification.outcomes import NOTHING
 from certification.screening import FEWEST_EPISODES, FEWEST_LOGGED_EPISODES, MOST_ROLLOUTS, Screening
-from certification.shadow import Shadow
+from certification.shadow import Batches, Shadow
 from spar import seeds
 from spar.arrays import Array
 from spar.episodes import Episode
@@ -23,10 +24,9 @@ from spar.errors import Refused, SimulatorFault
 from spar.ledger import Trial
 from spar.policy import Policy
 from spar.runner import Runner
+from spar.task import Task, Terms
 from spar.workspace import Workspace
 
-Batches = Generator[Array, None, None]
-"""Outcomes in start order. A batch is empty while there is nothing new."""
 Screened = Generator[None, None, tuple[Claim, Screening | None]]
 """Yields while it works. Returns the claim as it is best tested, and what screening saw."""
 
@@ -36,6 +36,9 @@ RECENT_SEGMENTS = 48
 
 class EvidenceSource(Protocol):
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened: ...
+
+    def check(self, policy: Policy, terms: Terms) -> Iterable[object]:
+        """Refuses, before any risk is spent, if this source cannot give valid evidence. Yields while it works."""
 
     def evidence(self, policy: Policy, trial: Trial, recorded: Array) -> Batches:
         """What follows the outcomes already recorded. It is the same evidence however often the trial is resumed."""
@@ -49,8 +52,9 @@ class Simulated:
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
         pilot, count = NOTHING, FEWEST_EPISODES
         while True:
-            pilot = yield from self.pilot(candidate, pilot, count)
-            known = yield from self.pilot(incumbent, self._incumbent.get(incumbent.digest, NOTHING), count)
+            pilot = yield from self._pilot(candidate, claim.terms.task, pilot, count)
+            known = self._incumbent.get(incumbent.digest, NOTHING)
+            known = yield from self._pilot(incumbent, claim.terms.task, known, count)
             self._incumbent = {incumbent.digest: known}
             screening = Screening(pilot, known["low"][:count])
             spent = pilot["steps"].sum() * 2 > self._screening_steps or count >= MOST_ROLLOUTS
@@ -58,14 +62,18 @@ class Simulated:
                 return claim, screening
             count *= 2
 
-    def pilot(self, policy: Policy, known: Array, count: int) -> Generator[None, None, Array]:
+    def _pilot(self, policy: Policy, task: Task, known: Array, count: int) -> Generator[None, None, Array]:
         """Extend `known` to `count` episodes on the screening seeds."""
         batches = [known]
         with closing(self._shadow.outcomes(policy, seeds.SCREENING.start, range(len(known), count))) as outcomes:
             for batch in outcomes:
+                require_in_range(batch, task, "a screening episode")
                 batches.append(batch)
                 yield
         return np.concatenate(batches)
+
+    def check(self, policy: Policy, terms: Terms) -> Iterable[object]:
+        return self._shadow.check(policy)
 
     def evidence(self, policy: Policy, trial: Trial, recorded: Array) -> Batches:
         return self._shadow.outcomes(policy, trial.first_seed, range(len(recorded), trial.claim["max_episodes"]))
@@ -83,22 +91,26 @@ class Live:
         _, screening = yield from self._screener.screen(candidate, incumbent, claim)
         return claim, screening
 
+    def check(self, policy: Policy, terms: Terms) -> Iterable[object]:
+        return _require_observable(terms)
+
     def evidence(self, policy: Policy, trial: Trial, recorded: Array) -> Batches:
         task, logs = self._workspace.settings.task, _fresh(self._workspace, policy, trial, trial.version)
         yield from _after(recorded, (own_outcomes(log, task) for log in logs))
 
 
 class OffPolicy:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, workspace: Workspace, interrupt: Callable[[], None]) -> None:
+        self._workspace, self._interrupt = workspace, interrupt
         self._logging = logging_policies(workspace)
 
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
         """Old logs, and new ones until they say enough."""
+        _require_observable(claim.terms)
         require_propensities(incumbent)
         if candidate.spec.spaces != incumbent.spec.spaces:  # a density and a limit's probability have no ratio
             raise Refused("Its action limits are not the incumbent's, so the incumbent's episodes cannot be weighted.")
-        evaluator = Evaluator(Runner(candidate), claim.terms.task, self._logging)
+        evaluator = Evaluator(candidate, claim.terms.task, self._logging, self._interrupt)
         budget = self._workspace.settings.gate.screening_steps
         recent, wanted = (RecentEpisodes(self._workspace, budget, self._workspace.ledger.state().head.incumbent), 0)
         while True:
@@ -107,7 +119,11 @@ class OffPolicy:
             if full or len(recent.episodes) >= max(wanted, FEWEST_LOGGED_EPISODES):
                 log = Log.of(recent.episodes, candidate.spec.spaces, claim.terms)
                 best, pilot = evaluator.prepare(claim, log)
-                if why := Diagnosis(evaluator, log).out_of_reach(best, pilot, claim.max_episodes or 1):
+                require_in_range(own_outcomes(log, claim.terms.task), claim.terms.task, "a recent live episode")
+                if evaluator.candidate.overrun:
+                    raise Refused(f"On a logged observation, {evaluator.candidate.overrun}")
+                (diagnosis := Diagnosis(evaluator, log)).check_propensities()
+                if why := diagnosis.out_of_reach(best, pilot, claim.max_episodes or 1):
                     raise Refused(why)
                 screening = Screening(pilot, np.minimum(pilot["return"], claim.terms.task.declared_range[1]))
                 if full or screening.settled(claim.floor, differing=50):
@@ -116,15 +132,24 @@ class OffPolicy:
             time.sleep(_WAIT_SECONDS)
             yield
 
+    def check(self, policy: Policy, terms: Terms) -> Iterable[object]:
+        return _require_observable(terms)
+
     def evidence(self, policy: Policy, trial: Trial, recorded: Array) -> Batches:
         claim = Claim(**trial.claim)
-        evaluator = Evaluator(Runner(policy), claim.terms.task, self._logging)
+        evaluator = Evaluator(policy, claim.terms.task, self._logging, self._interrupt)
         if claim.margin:
             earlier = RecentEpisodes(self._workspace, self._workspace.settings.gate.screening_steps)
             earlier.update(until=trial.started_at)
             evaluator.fit(Log.of(earlier.episodes, policy.spec.spaces, claim.terms))
         logs = _fresh(self._workspace, policy, trial, None)
         yield from _after(recorded, (evaluator.outcomes(log, claim.margin) for log in logs))
+
+
+def _require_observable(terms: Terms) -> tuple[()]:
+    if why := terms.requirements.unobservable_live:
+        raise Refused(why)
+    return ()
 
 
 def logging_policies(workspace: Workspace) -> Callable[[int], Runner]:
@@ -183,9 +208,12 @@ def _fresh(workspace: Workspace, policy: Policy, trial: Trial, version: int | No
         time.sleep(_WAIT_SECONDS)
 
 
-def source_for(name: str, workspace: Workspace, shadow: Shadow) -> EvidenceSource:
+def source_for(
+    name: str, workspace: Workspace, shadow: Shadow, interrupt: Callable[[], None] = lambda: None
+) -> EvidenceSource:
+    """`interrupt` is called during long work that cannot yield, and may raise to end it."""
     settings = workspace.settings
     simulated = Simulated(shadow, settings.gate.screening_steps)
     if name == "canary":
         return Live(workspace, simulated if settings.task.env else None)
-    return simulated if name == "shadow" else OffPolicy(workspace)
+    return simulated if name == "shadow" else OffPolicy(workspace, interrupt)

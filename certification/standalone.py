@@ -1,11 +1,12 @@
 """The gate alone, for returns that are already at hand."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Sized
 
 import numpy as np
 
 from certification import outcomes
 from certification.certificate import Certificate, Claim
+from certification.drawing import concluded
 from certification.judge import judge
 from spar.arrays import Array
 from spar.errors import BadInput
@@ -33,15 +34,11 @@ def certify_returns(
     claim = Claim.checked(
         terms=Terms(task=task), floor=floor, delta=delta, source="returns", bound=bound, max_episodes=max_episodes
     )
-    return judge(claim, _batches(returns, task.declared_range[1])).certificate()
-
-
-def _batches(returns: Iterable[float], top: float) -> Iterator[Array]:
+    limits = task.declared_range
     if isinstance(returns, Sized):
-        yield outcomes.of_returns(_finite(returns if isinstance(returns, np.ndarray) else list(returns), 0), top)
-        return
-    for seen, value in enumerate(returns):
-        yield outcomes.of_returns(_finite([value], seen), top)
+        known = outcomes.of_returns(_finite(returns if isinstance(returns, np.ndarray) else list(returns), 0), limits)
+        return concluded(weighed := judge(claim, [known]), known[weighed.episodes :])
+    return concluded(judge(claim, (outcomes.of_returns(_finite([x], at), limits) for at, x in enumerate(returns))))
 
 
 def _finite(returns: Array | list[float], seen: int) -> Array:

@@ -1,61 +1,103 @@
 """Evidence from users' tables: returns, or logged steps."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from certification import outcomes
+from certification.monitor_files import ran_side_by_side
 from certification.off_policy import Log
 from spar.arrays import Array
 from spar.datasets import Dataset, format_of, read_dataset
-from spar.datasets.steps import NAMES
+from spar.datasets.boundaries import Cut, cut
+from spar.datasets.parts import column_order
+from spar.datasets.steps import FLAGS, LABELS, NAMES, unread
 from spar.errors import BadInput
 from spar.policy import Spec
 from spar.tables import Table, read_table
 from spar.task import Requirements, Terms
 
+log = logging.getLogger(__name__)
 RETURN_NAMES = {"return": ("returns", "episode_return", "r")}
 """The last is from Stable-Baselines3's monitor.csv."""
 
 
 def read_returns(path: Path, terms: Terms, mapping: Mapping[str, str] | None = None) -> Array:
-    table = read_table(path, ["return", *_requirement_columns(terms.requirements)], (), mapping, RETURN_NAMES)
-    result = outcomes.of_returns(table.numbers("return"), terms.task.declared_range[1])
+    table = read_table(path, ["return", *_requirement_columns(terms.requirements)], ["l", "t"], mapping, RETURN_NAMES)
+    timed = all(len(table.columns.get(role, ())) == 1 for role in "lt")
+    if timed and ran_side_by_side(table.numbers("l"), table.numbers("t")):
+        raise BadInput(
+            f"By the lengths and times in {path}, its episodes ran side by side and are in the order that they ended, "
+            "as VecMonitor writes them. That favours short episodes. Record with Monitor on one environment, or "
+            "certify with --env. If they did run one after another, delete the column t."
+        )
+    result = outcomes.of_returns(table.numbers("return"), terms.task.declared_range)
     result["bad"], result["context"] = _marks(table, terms.requirements)
     return result
 
 
-def read_log(path: Path, spec: Spec, terms: Terms, mapping: Mapping[str, str] | None = None) -> Log:
-    """Episodes count in the order of their first rows. Their rows may be interleaved."""
+def read_log(
+    path: Path, spec: Spec, terms: Terms, mapping: Mapping[str, str] | None = None, ordered: bool = False
+) -> Log:
+    """Episodes count in the order of their first rows. `ordered` says that the user has stated the inputs' order."""
+    horizon = terms.task.horizon
     if format_of(path) != "table":
-        return _log_of(path, read_dataset(path, terms.task.horizon, mapping), spec, terms)
+        return _log_of(path, read_dataset(path, horizon, mapping).fitted(spec.spaces, ordered=ordered), spec, terms)
     required = ["observation", "action", "reward", *_requirement_columns(terms.requirements)]
-    optional = ["probability", "log_prob", "action_mask"]
-    (optional if terms.task.horizon == 1 else required).append("episode_id")
-    table = read_table(path, required, optional, mapping, NAMES)
-    episodes = table.episodes("episode_id") if "episode_id" in table.columns else np.arange(len(table))
-    order, lengths = np.argsort(episodes, kind="stable"), np.bincount(episodes)
-    starts = np.cumsum(lengths) - lengths
-    horizon = terms.task.horizon or len(order)
-    rows = order[np.arange(len(order)) - np.repeat(starts, lengths) < horizon]
+    optional = ["probability", "log_prob", "action_mask", "terminated", "truncated", "done", "environment", "step"]
+    (optional if horizon == 1 else required).append("episode_id")
+    table = read_table(path, required, optional, mapping, NAMES | {"action_mask": ("action_masks",)})
+    found = _episodes_in(table, horizon)
+    lengths = np.minimum(found.stops - found.starts, horizon or len(table))
+    firsts = np.cumsum(lengths) - lengths
+    rows = found.columns["row"][kept := np.arange(lengths.sum()) + np.repeat(found.starts - firsts, lengths)]
     bad, contexts = _marks(table, terms.requirements)
+    log_probs = _log_probs(table, discrete=spec.output_kind != "action")
+    _tell(path, [*found.notes, *unread(table.unread)], found.whole)
     return Log(
-        table.arrays("observation", spec.spaces.observation_shape)[rows],
+        _observations(table, spec, ordered)[rows],
         _actions(table, spec)[rows],
-        table.numbers("reward", may_be_missing=True)[rows],
-        _log_probs(table, discrete=spec.output_kind != "action")[rows],
+        found.columns["reward"][kept],
+        log_probs[rows],
         _masks(table, spec)[rows],
-        lengths=np.minimum(lengths, horizon),
-        whole=np.ones(len(lengths), bool),
-        bad=np.bincount(episodes[rows], bad[rows]) > 0,
-        contexts=contexts[order[starts]],
+        lengths=lengths,
+        whole=found.whole,
+        faulted=np.zeros(len(lengths), bool),
+        bad=np.logical_or.reduceat(bad[rows], firsts),
+        contexts=contexts[rows[firsts]],
         versions=np.zeros(len(lengths), int),
     )
 
 
+def _episodes_in(table: Table, horizon: int | None) -> Cut:
+    columns = {"reward": table.numbers("reward", may_be_missing=True)}
+    columns |= {role: table.episodes(role) for role in LABELS if role in table.columns}
+    columns |= {role: table.numbers(role) != 0 for role in FLAGS if role in table.columns}
+    if "step" in table.columns:
+        columns["step"] = table.numbers("step")
+    try:
+        return cut({"episode_id": np.arange(len(table))} | columns, horizon)
+    except BadInput as error:
+        raise BadInput(f"{table.path}: {error}") from None
+
+
+def _observations(table: Table, spec: Spec, ordered: bool) -> Array:
+    observations = table.arrays("observation", spec.spaces.observation_shape)
+    order = column_order(table.layout("observation"), spec.spaces.parts, ordered)
+    return observations if order is None else observations[:, order]
+
+
+def _tell(path: Path, notes: Sequence[str], whole: Array) -> None:
+    partial = [f"Episodes that lack their start or end, and count as the worst: {(~whole).sum():,}."] * (
+        not whole.all()
+    )
+    for note in (*notes, *partial):
+        log.warning("%s: %s", path.name, note)
+
+
 def _log_of(path: Path, dataset: Dataset, spec: Spec, terms: Terms) -> Log:
-    dataset.check_fit(spec.spaces)
     log_probs = [episode.log_probs for episode in dataset.episodes if episode.log_probs is not None]
     if not log_probs:
         raise BadInput(f"{path} has no propensities, and importance sampling needs them.")
@@ -65,6 +107,7 @@ def _log_of(path: Path, dataset: Dataset, spec: Spec, terms: Terms) -> Log:
         raise BadInput(f"{path} has a probability over 1.")
     if terms.requirements.bad_event not in (None, "terminated") or terms.requirements.context_floors:
         raise BadInput(f"{path} has no place for the bad event or the contexts. Write it as a table.")
+    _tell(path, dataset.notes, np.array([episode.whole for episode in dataset.episodes]))
     return Log.of(dataset.episodes, spec.spaces, terms)
 
 

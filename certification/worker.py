@@ -1,4 +1,4 @@
-"""A process that runs shadow episodes, so that a simulator's crash or hang is not the controller's."""
+"""A process that runs the user's simulator, so that its crash, its hang or its output is not spar's."""
 
 import json
 import os
@@ -6,17 +6,24 @@ import queue
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from certification import outcomes
-from spar.errors import SimulatorFault, SparError
+from certification.reproducibility import SeedCheck
+from spar.episodes import Episode
+from spar.errors import BadInput, SimulatorFault, SparError
 from spar.policy import Policy
+from spar.processes import kill_descendants
+from spar.rollouts import Simulators
 from spar.runner import Runner
-from spar.simulator import Simulators
+from spar.simulator import spaces_in
 from spar.task import Terms
+
+Message = dict[str, Any]
 
 
 class _Withdrawn(BaseException):
@@ -26,8 +33,8 @@ class _Withdrawn(BaseException):
 class Worker:
     def __init__(self, connection: Connection, terms: Terms, folder: Path, episode_seconds: float) -> None:
         self._connection, self._terms, self._episode_seconds = connection, terms, episode_seconds
-        self._simulators = Simulators(terms.task, folder, terms.requirements.bad_event, rewards_only=True)
-        self._orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._simulators = Simulators(terms.task, folder, terms.requirements.bad_event)
+        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._runners: dict[str, Runner] = {}
         self._current_job = 0
         self._spoke_at = 0.0
@@ -40,18 +47,32 @@ class Worker:
         while True:
             order = self._orders.get()
             try:
-                self._say({"job": order["job"], "outcomes": self._episodes(order)})
+                self._say({"job": order["job"]} | self._carry_out(order))
             except _Withdrawn:
                 continue
             except SparError as error:
-                self._say({"job": order["job"], "fault": str(error)})
+                self._say({"job": order["job"], "refusal" if isinstance(error, BadInput) else "fault": str(error)})
 
-    def _episodes(self, order: dict[str, Any]) -> str:
-        seeds, digest = order["seeds"], order["digest"]
-        deadline = time.monotonic() + self._episode_seconds * len(seeds)
+    def _carry_out(self, order: Message) -> Message:
+        if order["do"] == "spaces":
+            self._simulators.reserve(1)
+            spaces = spaces_in(self._simulators.envs[0], self._terms.task)
+            return {"spaces": dict(spaces)}
+        on_step = self._watching(order["job"], self._episode_seconds * len(order.get("seeds", range(8))))
+        on_step()
+        if (digest := order["digest"]) not in self._runners:
+            self._runners = {digest: Runner(Policy.load(Path(order["folder"]), digest))}
+        if order["do"] == "check":
+            checked = SeedCheck(self._simulators, self._runners[digest], order["several"], on_step).run()
+            self._simulators.close(keep=order["several"] * 16)
+            return self._report(checked.episodes) | {"side_by_side": checked.side_by_side}
+        return self._report(self._simulators.run(self._runners[digest], order["seeds"], on_step, rewards_only=True))
+
+    def _watching(self, job: int, seconds: float) -> Callable[[], None]:
+        deadline = time.monotonic() + seconds
 
         def on_step() -> None:
-            if order["job"] != self._current_job:
+            if job != self._current_job:
                 raise _Withdrawn
             now = time.monotonic()
             if now > deadline:
@@ -59,21 +80,20 @@ class Worker:
             if now > self._spoke_at + self._episode_seconds / 8:
                 self._say({})
 
-        on_step()
-        if digest not in self._runners:
-            self._runners = {digest: Runner(Policy.load(Path(order["folder"]), digest))}
-        episodes = self._simulators.run(self._runners[digest], seeds, on_step)
+        return on_step
+
+    def _report(self, episodes: list[Episode]) -> Message:
         event = self._terms.requirements.bad_event
         if event not in (None, "terminated") and any(map(len, episodes)) and not self._simulators.saw_bad_event_key:
             raise SimulatorFault(f"The simulator's info has no key {event!r}. It must report it even when false.")
-        return outcomes.of_rollouts(episodes, self._terms).tobytes().hex()
+        return {"outcomes": outcomes.of_rollouts(episodes, self._terms).tobytes().hex()}
 
-    def _say(self, message: dict[str, Any]) -> None:
+    def _say(self, message: Message) -> None:
         self._spoke_at = time.monotonic()
         try:
             self._connection.send_bytes(json.dumps(message).encode())
         except OSError:
-            os._exit(0)
+            _leave()
 
     def _listen(self) -> None:
         """Ends the process when the parent goes, even in the middle of a hung step."""
@@ -81,12 +101,18 @@ class Worker:
             while True:
                 order = json.loads(self._connection.recv_bytes())
                 self._current_job = order["job"]
-                if "seeds" in order:
+                if "do" in order:
                     self._orders.put(order)
         finally:
-            os._exit(0)
+            _leave()
+
+
+def _leave() -> NoReturn:
+    kill_descendants(os.getpid(), and_group=True)
+    os._exit(0)
 
 
 def main() -> None:
     descriptor, terms, folder, episode_seconds = sys.argv[1:]
+    os.set_inheritable(int(descriptor), False)
     Worker(Connection(int(descriptor)), Terms.model_validate_json(terms), Path(folder), float(episode_seconds)).run()

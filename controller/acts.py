@@ -3,6 +3,7 @@
 import getpass
 
 from controller.rules import Event, decide, events
+from spar.errors import BadInput
 from spar.ledger import Stage, State
 from spar.settings import Switch
 from spar.workspace import Workspace
@@ -21,6 +22,8 @@ def operator() -> str:
 
 def commit(workspace: Workspace, event: Event, actor: str = CONTROLLER) -> State:
     settings = workspace.settings
+    if workspace.without_settings and not isinstance(event, events.Rollback | events.Pause | events.Reject):
+        raise BadInput(workspace.without_settings)
     return workspace.ledger.apply(lambda state, now: decide(state, event, settings, now), actor)
 
 

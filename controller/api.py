@@ -1,5 +1,6 @@
 """The operator API, and the page that calls it."""
 
+import asyncio
 import logging
 import socket
 import tempfile
@@ -21,6 +22,7 @@ from spar import telemetry
 from spar.access import OPERATING, Keys, is_local_caller, listen
 from spar.errors import BadInput, Refused, SparError
 from spar.graphs import MAX_GRAPH_BYTES
+from spar.processes import raise_file_limit
 from spar.record import explain
 from spar.workspace import Workspace
 
@@ -113,7 +115,8 @@ async def submit(
             async for chunk in request.stream():
                 file.write(chunk)
         try:
-            return await run_in_threadpool(desk.submit, model or str(path), name)
+            async with request.app.state.submissions:
+                return await run_in_threadpool(desk.submit, model or str(path), name)
         except BadInput as error:
             lines = [str(error).replace(str(path), name), *getattr(error, "__notes__", ())]
             raise BadInput(" ".join(lines)) from None
@@ -127,7 +130,8 @@ def act(desk: Caller, kind: Kind, order: Order | None = None) -> Report:
 
 def create_app(workspace: Workspace) -> FastAPI:
     app = FastAPI(title="spar controller", version="1", docs_url=None, redoc_url=None, redirect_slashes=False)
-    app.state.workspace = workspace
+    # Submissions take turns, so that slow ones never hold all of the threads that a rollback needs.
+    app.state.workspace, app.state.submissions = workspace, asyncio.Semaphore(2)
     app.include_router(router)
     app.add_exception_handler(RequestValidationError, lambda _, error: _refusal(422, explain(error.errors())))
 
@@ -157,6 +161,7 @@ def _admit(request: Request, workspace: Workspace) -> Response | None:
             return _refusal(403, "A client's token may only ask for actions.")
     elif not is_local_caller(headers):
         return _refusal(403, "With no tokens, only programs on this machine and the controller's own page may call it.")
+    workspace.reload()
     if request.method == "GET":
         return None
     if not request.state.may_act:
@@ -164,11 +169,6 @@ def _admit(request: Request, workspace: Workspace) -> Response | None:
     limit = MAX_GRAPH_BYTES if request.scope["path"] == "/v1/candidates" else _MAX_ORDER_BYTES
     if b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)) > limit:
         return _refusal(413, f"The body must have a Content-Length of at most {limit:,} bytes.")
-    try:
-        workspace.reload()
-    except BadInput:
-        if request.scope["path"] not in ("/v1/rollback", "/v1/pause"):  # a slip in spar.toml must not stop these
-            raise
     return None
 
 
@@ -188,6 +188,7 @@ def listener_for(workspace: Workspace, port: int | None) -> socket.socket:
 def serving(folder: Path, port: int | None) -> Iterator[str]:
     """In the background, whether or not this controller is the active one. Gives its address."""
     workspace = Workspace(folder)
+    raise_file_limit()
     with (
         listener_for(workspace, port) as listener,
         telemetry.exporting_metrics("control", lambda: metrics.families(workspace)),

@@ -14,7 +14,8 @@ from spar.errors import BadInput, first_line
 from spar.experience.parquet import compact
 from spar.ledger import Ledger, State
 from spar.settings import Settings
-from spar.workspace import LEDGER_FILE, SETTINGS_FILE, Workspace
+from spar.settings_file import SETTINGS_FILE
+from spar.workspace import LEDGER_FILE, Workspace
 
 
 def back_up(workspace: Workspace, path: Path, experience: bool) -> State:
@@ -34,7 +35,7 @@ def back_up(workspace: Workspace, path: Path, experience: bool) -> State:
                 archive.addfile(member, io.BytesIO(content))
 
             archive.add(Path(folder, LEDGER_FILE), LEDGER_FILE)
-            add(SETTINGS_FILE, (workspace.folder / SETTINGS_FILE).read_bytes())
+            add(SETTINGS_FILE, workspace.file.content or (workspace.folder / SETTINGS_FILE).read_bytes())
             digests = {version.digest for version in state.versions.values()}
             for digest in sorted(digests | {name.partition(".")[0] for name in workspace.store.names("spares")}):
                 add(*workspace.policies.get(digest).spare)

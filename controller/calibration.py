@@ -4,17 +4,23 @@ import secrets
 from collections.abc import Generator
 from contextlib import closing
 
+from certification.breaches import Outlier, OutOfRange
 from certification.floor import MAX_EPISODES, Calibration, calibrate
 from certification.outcomes import NOTHING
 from certification.shadow import Shadow
 from certification.sources import source_for
 from controller.acts import commit
 from controller.rules import events
+from spar.errors import BadInput
 from spar.workspace import Workspace
 
 
 def seed_gap() -> int:
     return secrets.randbelow(2**14)
+
+
+def breach_of(version: int, episode: str, outlier: Outlier) -> events.Breached:
+    return events.Breached(version, f"{episode} {outlier.cause}", outlier.value)
 
 
 def calibrate_incumbent(
@@ -31,11 +37,19 @@ def calibrate_incumbent(
     settings.task.declared_range  # noqa: B018  (refuse before any risk is spent)
     simulated = settings.task.env is not None and settings.source == "shadow"
     claim = {"source": "shadow" if simulated else "canary", "max_episodes": MAX_EPISODES}
-    state = commit(workspace, events.BeginCalibration(claim, seed_gap()), actor)
-    trial = workspace.ledger.trial(state.head.trials)
-    source = source_for(str(claim["source"]), workspace, shadow)
-    with closing(source.evidence(workspace.policy(trial.version), trial, NOTHING)) as batches:
-        calibration = yield from calibrate(batches, trial.version, settings.task, trial.delta, settings.gate)
+    source, incumbent = source_for(str(claim["source"]), workspace, shadow), workspace.ledger.state().head.incumbent
+    try:
+        for _ in source.check(workspace.policy(incumbent), settings.terms) if simulated else ():
+            yield 0
+        state = commit(workspace, events.BeginCalibration(claim, seed_gap()), actor)
+        trial = workspace.ledger.trial(state.head.trials)
+        with closing(source.evidence(workspace.policy(trial.version), trial, NOTHING)) as batches:
+            calibration = yield from calibrate(batches, trial.version, settings.task, trial.delta, settings.gate)
+    except OutOfRange as error:
+        commit(workspace, breach_of(incumbent, error.episode, error.outlier), actor)
+        raise BadInput(
+            f"Calibration stopped: {error.episode} {error.outlier.cause}. Declare a range that holds."
+        ) from None
     calibration = calibration.replace(dataset_mean=dataset_mean)
     floor = calibration.floor(settings.gate) if set_floor else None
     commit(workspace, events.Calibrated(trial, calibration.model_dump(mode="json"), floor, reason), actor)

@@ -14,7 +14,7 @@ from spar.record import Record
 from spar.settings import Switch
 from spar.workspace import Workspace
 
-Kind = Literal["approve", "reject", "rollback", "clear", "pause", "resume"]
+Kind = Literal["approve", "reject", "rollback", "clear", "pause", "resume", "dismiss"]
 Report = dict[str, Any]
 
 
@@ -25,6 +25,8 @@ class Order(Record):
     switch: Switch | None = None
     leaving: int | None = None
     """A rollback is refused unless this version is the one deployed."""
+    breach: int | None = None
+    """To dismiss."""
 
 
 class Desk:
@@ -47,6 +49,8 @@ class Desk:
             version = state.head.incumbent
         elif kind in ("pause", "resume"):
             state, version = acts.commit(workspace, events.Pause(kind == "pause", reason), actor), None
+        elif kind == "dismiss":
+            state, version = acts.commit(workspace, events.Dismiss(order.breach or 0, reason), actor), None
         elif version is None:
             raise BadInput(f"Name the version to {kind}.")
         elif kind == "approve":

@@ -1,10 +1,13 @@
 """Taking one candidate from screening to its verdict, in steps short enough to be interrupted."""
 
+import logging
+import time
 from collections.abc import Generator
 
 import numpy as np
 
 from certification import risk
+from certification.breaches import OutOfRange, first_outlier
 from certification.certificate import Claim
 from certification.drawing import draw
 from certification.judge import Judge
@@ -14,15 +17,17 @@ from certification.screening import Screening
 from certification.shadow import Shadow
 from certification.sources import EvidenceSource, source_for
 from controller.acts import CONTROLLER, commit
-from controller.calibration import calibrate_incumbent, latest_calibration, seed_gap
-from controller.rules import events, floors
+from controller.calibration import breach_of, calibrate_incumbent, latest_calibration, seed_gap
+from controller.rules import breaches, events, floors
 from controller.rules.trials import Overtaken
 from spar.arrays import Array
-from spar.errors import SimulatorFault, SparError, Unavailable
+from spar.errors import SimulatorFault, SparError, Unavailable, first_line
 from spar.ledger import Stage, State, Version
 from spar.settings import Settings
 from spar.workspace import Workspace
 
+log = logging.getLogger(__name__)
+_LOOK_SECONDS = 0.5
 Steps = Generator[object, None, None]
 
 
@@ -48,19 +53,38 @@ class Examiner:
         self._workspace = workspace
         self._shadow = Shadow(settings.terms, settings.gate, workspace.folder)
         self._sources: dict[str, EvidenceSource] = {}
+        self._examined: Version | None = None
+        self._looked_at = 0.0
 
     def close(self) -> None:
         self._shadow.close()
 
     def examine(self, version: Version) -> Steps:
         """Advance the candidate by one stage. Whatever goes wrong on the way, it does not pass."""
+        self._examined = version
         try:
             yield from self._screen(version) if version.state is Stage.SCREENING else self._certify(version)
-        except (Overtaken, Unavailable):
+        except (Overtaken, Unavailable, OSError):
             raise
+        except OutOfRange as error:
+            commit(
+                self._workspace,
+                breach_of(version.number, f"{error.episode} for version {version.number}", error.outlier),
+            )
+            commit(self._workspace, events.GiveUp(version.number, Stage.REFUSED, str(error)))
         except SparError as error:
             stage = Stage.INCONCLUSIVE if isinstance(error, SimulatorFault) else Stage.REFUSED
             commit(self._workspace, events.GiveUp(version.number, stage, str(error)))
+        except Exception as error:  # or the controller would die of this candidate at every start
+            log.exception("Examining version %d failed", version.number)
+            commit(self._workspace, events.GiveUp(version.number, Stage.INCONCLUSIVE, first_line(error)))
+
+    def _require_still_open(self) -> None:
+        """Ends a slow policy's long run once its candidate has been rejected or cancelled."""
+        if self._examined and time.monotonic() > self._looked_at + _LOOK_SECONDS:
+            self._looked_at = time.monotonic()
+            if self._workspace.ledger.state().versions[self._examined.number] != self._examined:
+                raise Overtaken("The candidate has been closed.")
 
     def _screen(self, version: Version) -> Steps:
         workspace, state = self._workspace, self._workspace.ledger.state()
@@ -69,6 +93,7 @@ class Examiner:
         if version.trial:
             claim = Claim(**workspace.ledger.trial(version.trial).claim)
         else:
+            breaches.require_none(state, settings)
             claim = claim_for(state, settings, version.digest, floors.current(state, settings).value)
         screening: Screening | None = None
         if version.rung_of:
@@ -91,6 +116,7 @@ class Examiner:
         else:
             if screening and settings.gate.rising_floor and claim.rule == "floor":
                 claim = rising_target(claim, screening.pilot)
+            yield from source.check(policy, claim.terms)
             commit(
                 workspace, events.BeginCertification(version.number, against, claim.model_dump(mode="json"), seed_gap())
             )
@@ -101,14 +127,18 @@ class Examiner:
         judge = Judge(Claim(**trial.claim))
         # After a crash, what was recorded stands, and the rest is drawn with the same seeds.
         judge.add(recorded := np.frombuffer(ledger.evidence(trial.number), OUTCOME))
-        batches = self._source(judge.claim.source).evidence(self._workspace.policy(version.number), trial, recorded)
+        source, policy = self._source(judge.claim.source), self._workspace.policy(version.number)
+        yield from source.check(policy, judge.claim.terms)
+        batches = source.evidence(policy, trial, recorded)
 
         def record(taken: Array) -> None:
             if len(taken):
                 ledger.add_evidence(trial.number, judge.episodes - len(taken), taken.tobytes())
 
         certificate = yield from draw(judge, batches, record)
-        commit(self._workspace, events.Judged(trial, certificate.model_dump(mode="json")))
+        outlier = first_outlier(judge.evidence, judge.claim.terms.task)
+        breach = outlier and breach_of(version.number, f"episode {outlier.row + 1} of trial {trial.number}", outlier)
+        commit(self._workspace, events.Judged(trial, certificate.model_dump(mode="json"), breach))
 
     def _recovery(self, claim: Claim, state: State) -> Generator[object, None, Claim]:
         """If the incumbent is shown to be under the floor, the claim that the candidate beats it."""
@@ -135,5 +165,5 @@ class Examiner:
 
     def _source(self, name: str) -> EvidenceSource:
         if name not in self._sources:
-            self._sources[name] = source_for(name, self._workspace, self._shadow)
+            self._sources[name] = source_for(name, self._workspace, self._shadow, self._require_still_open)
         return self._sources[name]

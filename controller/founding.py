@@ -18,8 +18,8 @@ from spar.graphs import read_policy
 from spar.ledger import Ledger
 from spar.policy import Policy, Spaces
 from spar.settings import Settings
-from spar.simulator import spaces_of
-from spar.workspace import LEDGER_FILE, SETTINGS_FILE, Workspace
+from spar.settings_file import SETTINGS_FILE
+from spar.workspace import LEDGER_FILE, Workspace
 
 
 def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspace:
@@ -27,8 +27,13 @@ def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspa
     require_empty_storage(folder, settings)
     if policy_file is None and settings.training.dataset is None:
         raise BadInput("Give a policy with --policy, or a data set to pretrain one with --dataset.")
+    with Shadow(settings.terms, settings.gate, folder) as shadow:
+        return _found(folder, settings, policy_file, shadow)
+
+
+def _found(folder: Path, settings: Settings, policy_file: Path | None, shadow: Shadow) -> Workspace:
     task = settings.task
-    spaces = spaces_of(task, folder) if task.env else None
+    spaces = shadow.spaces().ordered_for(settings.policy) if task.env else None
     if task.env or settings.gate.floor is not None:
         task.declared_range  # noqa: B018  (refuse before anything slow)
     dataset = Workspace(folder, settings).dataset()
@@ -38,7 +43,8 @@ def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspa
         spaces = policy.spec.spaces
     if dataset:
         if spaces:
-            dataset.check_fit(spaces)
+            dataset = dataset.fitted(spaces, ordered=bool(settings.policy.inputs))
+        dataset.require_in_range(task)
         for line in (
             f"The data set has {dataset.steps:,} steps in {len(dataset.episodes):,} episodes.",
             *dataset.remarks,
@@ -49,7 +55,7 @@ def found(folder: Path, settings: Settings, policy_file: Path | None) -> Workspa
 
     with drafting(folder) as draft:
         origin = f"file {policy_file.name}" if policy_file else "pretraining"
-        _build(draft, folder, settings, policy, origin, dataset.mean_return(task) if dataset else None)
+        _build(draft, folder, settings, policy, origin, dataset.mean_return(task) if dataset else None, shadow)
         if checkpoint:
             write_durably(Workspace(draft, settings).checkpoint, checkpoint)
         return install(draft, folder)
@@ -63,7 +69,13 @@ def _pretrained(dataset: Dataset, spaces: Spaces | None, settings: Settings) -> 
 
 
 def _build(
-    draft: Path, folder: Path, settings: Settings, policy: Policy, origin: str, dataset_mean: float | None
+    draft: Path,
+    folder: Path,
+    settings: Settings,
+    policy: Policy,
+    origin: str,
+    dataset_mean: float | None,
+    shadow: Shadow,
 ) -> None:
     own = folder / SETTINGS_FILE
     (draft / SETTINGS_FILE).write_text(settings.merged_into(own) if own.exists() else settings.commented(), "utf-8")
@@ -74,7 +86,6 @@ def _build(
     if settings.gate.floor is not None:
         commit(workspace, events.DeclareFloor(settings.gate.floor), actor)
     elif settings.task.env and settings.source == "shadow":
-        with Shadow(settings.terms, settings.gate, folder) as shadow:
-            counts = calibrate_incumbent(workspace, shadow, actor, set_floor=True, dataset_mean=dataset_mean)
-            terminal.follow(counts, "Calibrating the floor", "episodes")
+        counts = calibrate_incumbent(workspace, shadow, actor, set_floor=True, dataset_mean=dataset_mean)
+        terminal.follow(counts, "Calibrating the floor", "episodes")
     workspace.ledger.close()

@@ -11,7 +11,7 @@ from spar.datasets import read_dataset
 from spar.policy import Spaces
 from spar.settings import Settings
 from spar.tables import MissingColumns, read_table
-from spar.task import Task
+from spar.task import Task, Terms
 
 Report = dict[str, Any]
 
@@ -19,9 +19,10 @@ Report = dict[str, Any]
 def inspect(path: Path, settings: Settings, columns: dict[str, str]) -> Report:
     task, spaces = settings.task.with_preset(), None
     if task.env:
-        from spar.simulator import spaces_of
+        from certification.shadow import Shadow
 
-        spaces = spaces_of(task, Path.cwd())
+        with Shadow(Terms(task=task), settings.gate, Path.cwd()) as shadow:
+            spaces = shadow.spaces()
     if path.suffix.lower() == ".onnx":
         return _policy(path, settings, spaces)
     if "return" in columns:
@@ -36,10 +37,11 @@ def inspect(path: Path, settings: Settings, columns: dict[str, str]) -> Report:
 
 def _policy(path: Path, settings: Settings, spaces: Spaces | None) -> Report:
     from spar.graphs import SAMPLES, read_policy
-    from spar.inference import Session
+    from spar.inference import open_session
+    from spar.sandbox import LIMITS, Sandbox
 
     policy = read_policy(path, settings.policy, spaces)
-    spec, session = policy.spec, Session(policy.graph)
+    spec, session = policy.spec, open_session(policy.graph)
     notes = [f"Off-policy evaluation is ruled out: {SAMPLES}."] * spec.samples
     if unused := [name for name in session.inputs if name not in (*spec.inputs, spec.mask, *dict(spec.states))]:
         notes.append(f"Inputs that get zeros, as the action does not depend on them: {', '.join(unused)}.")
@@ -47,6 +49,8 @@ def _policy(path: Path, settings: Settings, spaces: Spaces | None) -> Report:
         notes.append(f"Outputs that are not used: {', '.join(unused)}.")
     if spec.batching != "batched":
         notes.append("It is run one row at a time.")
+    if isinstance(session, Sandbox):
+        notes.append(f"Its cost cannot be bounded from its shapes, so it runs in a sandbox. Its limits are {LIMITS}.")
     return {
         "format": "ONNX",
         "digest": policy.digest,
@@ -66,7 +70,7 @@ def _policy(path: Path, settings: Settings, spaces: Spaces | None) -> Report:
 def _dataset(path: Path, task: Task, spaces: Spaces | None, columns: dict[str, str]) -> Report:
     dataset = read_dataset(path, task.horizon, columns)
     if spaces:
-        dataset.check_fit(spaces)
+        dataset = dataset.fitted(spaces)
     episodes, first = dataset.episodes, dataset.episodes[0]
     return {
         "format": dataset.format,

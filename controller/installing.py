@@ -8,7 +8,8 @@ from pathlib import Path
 from spar.errors import BadInput
 from spar.ledger import Ledger
 from spar.settings import Settings, StorageSettings, from_environment
-from spar.workspace import LEDGER_FILE, SETTINGS_FILE, Workspace
+from spar.settings_file import SETTINGS_FILE
+from spar.workspace import LEDGER_FILE, Workspace
 
 SHARED = ("spares", "experience")
 """The folders that a shared store holds in place of the workspace."""
@@ -55,4 +56,5 @@ def install(draft: Path, folder: Path) -> Workspace:
     for path in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path.name == SETTINGS_FILE):
         (target := folder / path.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
+    workspace.file.read()  # which keeps them as the last good settings
     return workspace

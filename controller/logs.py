@@ -33,6 +33,7 @@ class _Json(logging.Formatter):
 def start(role: str) -> None:
     handler, structured = logging.StreamHandler(), os.environ.get("SPAR_LOG_FORMAT") == "json"
     handler.setFormatter(_Json(role) if structured else _Text(f"%(asctime)s {role:<7} %(message)s", "%H:%M:%S"))
+    telemetry.drop_missing_plugins()
     handlers = [handler, *telemetry.log_handlers(role)]
     for package in ("spar", "policy_server", "certification", "training", "controller"):
         logger = logging.getLogger(package)

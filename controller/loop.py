@@ -1,27 +1,28 @@
 """The controller: each tick reads the ledger and advances one thing by one step."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 
 from controller import acts, retention, traces, webhook
 from controller.acts import CONTROLLER, commit
-from controller.duties import Duty, doing
+from controller.duties import TROUBLE, Duty, doing
 from controller.examination import Examiner, Steps
 from controller.ladder import next_rung
 from controller.monitor import Monitor
 from controller.registry import Registry
-from controller.rules import events, floors
+from controller.rules import breaches, events, floors
 from controller.rules.candidates import ladder_under_way
 from controller.rules.trials import Overtaken
 from spar.errors import Refused, SparError, Unavailable
 from spar.ledger import Stage, State, Version
 from spar.ledger.lease import Lease
-from spar.workspace import SETTINGS_FILE, Workspace
+from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
-IDLE_SECONDS = 0.1
+IDLE_SECONDS, _UNDO_SECONDS = 0.1, 600
 DUTIES = (
     Duty("monitor", lambda workspace: Monitor(workspace).tick, 0.2, "Live returns are not being watched"),
     Duty("mlflow", lambda workspace: Registry(workspace).sync, 0.2, "MLflow is behind the ledger, and will catch up"),
@@ -35,7 +36,10 @@ class Controller:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._examiner = Examiner(workspace)
-        self._settings_stamp = 0
+        self._settings = workspace.settings
+        self._unedited: State | None = None
+        """The state at the last tick before the settings were edited."""
+        self._edited_at = -math.inf
         self._examined: Version | None = None
         self._steps: Steps | None = None
         self._unswitchable: set[int] = set()
@@ -50,6 +54,7 @@ class Controller:
             state = commit(self._workspace, events.SettingsRead())
             if state.revision == before:
                 return self._refuse_all(state)
+        state = self._reinstate(state)
         return self._promote(state) or self._examine(state)
 
     def close(self) -> None:
@@ -58,15 +63,22 @@ class Controller:
 
     def _follow_settings(self) -> None:
         workspace = self._workspace
-        stamp = (workspace.folder / SETTINGS_FILE).stat().st_mtime_ns
-        if stamp != self._settings_stamp:
-            before = workspace.settings
-            workspace.reload()
-            self._settings_stamp = stamp
-            if workspace.settings != before:
-                self.close()
-                self._examiner = Examiner(workspace)
-                self._unswitchable.clear()
+        workspace.reload()
+        if workspace.settings != self._settings:
+            self.close()
+            self._settings, self._examiner, self._edited_at = workspace.settings, Examiner(workspace), time.monotonic()
+            self._unswitchable.clear()
+
+    def _reinstate(self, state: State) -> State:
+        """An edit that is soon undone, as when the file was read half written, costs no candidate its trial."""
+        before = self._unedited
+        if before and before.floor and state.floor and time.monotonic() < self._edited_at + _UNDO_SECONDS:
+            if (state.floor.value, state.floor.terms) != (before.floor.value, before.floor.terms):
+                return state
+            for version in before.candidates:
+                state = commit(self._workspace, events.Reinstate(version.number, before.floor))
+        self._unedited, self._edited_at = state, -math.inf
+        return state
 
     def _refuse_all(self, state: State) -> bool:
         """With no floor for the task as it is set, nothing can be certified."""
@@ -77,7 +89,7 @@ class Controller:
 
     def _promote(self, state: State) -> bool:
         workspace = self._workspace
-        if state.head.paused:
+        if state.head.paused or breaches.obstacle(state, workspace.settings):
             return False
         waiting = [version for version in state.candidates if version.state is Stage.AWAITING_APPROVAL]
         if ladder := ladder_under_way(state):
@@ -121,7 +133,9 @@ class Controller:
 
     def _examine(self, state: State) -> bool:
         """One candidate at a time: one whose risk is spent, then a rung, then the oldest."""
-        queue = [version for version in state.candidates if version.state in (Stage.SCREENING, Stage.CERTIFYING)]
+        waiting = breaches.obstacle(state, self._workspace.settings)  # a trial keeps its risk, and goes on afterwards
+        stages = (Stage.SCREENING,) if waiting else (Stage.SCREENING, Stage.CERTIFYING)
+        queue = [version for version in state.candidates if version.state in stages]
         version = min(queue, key=lambda v: (v.state is Stage.SCREENING, v.rung_of is None), default=None)
         if version != self._examined:
             self._drop_examination()
@@ -145,7 +159,7 @@ class Controller:
 
 def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, page: str | None = None) -> None:
     """Run the controller whenever no other process does."""
-    complaint = ""
+    complaint, noted = "", None
     announce = Duty("page", lambda _: workspace.ledger.note("page", page), 1, "The page's address is not noted")
     with (
         Lease(workspace.ledger, "controller") as lease,
@@ -164,5 +178,9 @@ def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, pag
             except (SparError, OSError) as error:
                 if str(error) != complaint:
                     log.error("%s", complaint := str(error))
+            if lease.held and complaint != noted:
+                with suppress(Unavailable):
+                    workspace.ledger.note(f"{TROUBLE}gate", f"The gate is stuck: {complaint}" if complaint else None)
+                    noted = complaint
             if not busy:
                 time.sleep(IDLE_SECONDS)

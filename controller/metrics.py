@@ -10,6 +10,7 @@ from spar.workspace import Workspace
 
 
 def families(workspace: Workspace) -> Iterator[Any]:
+    workspace.reload()
     report = status(workspace)
     monitor, states = report["monitor"] or {}, [candidate["state"] for candidate in report["candidates"]]
     gauges = {
@@ -21,6 +22,7 @@ def families(workspace: Workspace) -> Iterator[Any]:
         "controller_active": ("1 while some controller holds the lease.", "controller" in report["running"]),
         "awaiting_approval": ("Candidates that have passed.", states.count("awaiting_approval")),
         "troubles": ("Duties that are failing, such as keeping MLflow in step.", len(report["troubles"])),
+        "breaches": ("Episodes outside a declared range, which stop every promotion.", len(report["breaches"])),
         "live_return": ("The incumbent's recent mean return.", monitor.get("mean")),
         "monitor_suspicion": ("How near an alarm is, from 0 to 1.", monitor.get("suspicion")),
         "missing_rewards": (

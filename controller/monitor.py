@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from certification.breaches import under_minimum
 from certification.detector import Detector
 from controller import acts
+from controller.calibration import breach_of
 from controller.rules import events
 from controller.rules.trials import Overtaken
 from controller.terminal import number
@@ -19,6 +22,7 @@ from spar.arrays import Array
 from spar.episodes import Episode
 from spar.errors import BadInput
 from spar.ledger import State
+from spar.rounding import without_rounding
 from spar.settings import MonitorSettings
 from spar.task import Task
 from spar.workspace import Workspace
@@ -118,6 +122,7 @@ class Monitor:
         self._workspace = workspace
         self._revision, self._noted_at = 0, 0.0
         self._watched: tuple[int, float, Standard] | None = None
+        self._breach: Episode | None = None
         self._noted: dict[str, Any] = workspace.ledger.notes().get(TOPIC, {})
 
     def tick(self) -> None:
@@ -128,6 +133,7 @@ class Monitor:
         episodes = self._reader.poll()
         while batch := list(islice(episodes, _BATCH)):
             self._watch.add(batch)
+            self._record_breaches(batch, state)
             if self._watch.alarm and not state.head.halt:  # whatever comes of it ends this watch
                 break
         # An episode that drags on holds back those that began after it. It can only turn out worse than the best, so
@@ -140,6 +146,7 @@ class Monitor:
             watch.episodes = self._watch.episodes + sum(episode is not None for episode in held)
         if watch.alarm and not state.head.halt:
             self._raise(events.Alarm(state.head.incumbent, state.head.watched_since, watch.alarm))
+        self._record_breaches([episode for episode in held if episode is not None], state)
         self._note(state, watch)
 
     def _follow(self, state: State) -> None:
@@ -152,6 +159,21 @@ class Monitor:
             )
             self._watch = Watch(standard, workspace.settings.monitor)
         self._watched, self._revision = watched, state.revision
+
+    def _record_breaches(self, episodes: Sequence[Episode], state: State) -> None:
+        """Only the lowest of these, so that a flood of them delays no rollback."""
+        task = self._workspace.settings.task
+        if task.return_range and episodes:
+            returns = np.nan_to_num([_return_of(episode, task) for episode in episodes], nan=np.inf)
+            low, at = task.return_range[0], int(returns.argmin())
+            if without_rounding(returns[at], task.return_range) < low and episodes[at] is not self._breach:
+                self._breach = episode = episodes[at]
+                when = datetime.fromtimestamp(episode.ended_at, UTC).isoformat(timespec="seconds")
+                name, outlier = (
+                    f"the live episode {episode.id!r}, at {when},",
+                    under_minimum(at, float(returns[at]), low),
+                )
+                acts.commit(self._workspace, breach_of(state.head.incumbent, name, outlier), ACTOR)
 
     def _raise(self, alarm: events.Alarm) -> None:
         with suppress(Overtaken):

@@ -17,6 +17,8 @@ def sentence(event: Event) -> str:
         return f"Version {version}: risk spent, {reason}"
     if event["kind"] in ("halted", "rewards_missing"):
         what = f"{'Alarm' if event['kind'] == 'halted' else 'Alert'} for version {version}"
+    if event["kind"] == "range_breached":
+        return str(reason)
     if event["kind"] == "rolled_back":
         what = f"Rolled back from version {version} to {event['deployed']}"
     return f"{what}: {reason}" if reason else what

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from controller.rules import events
 from controller.submitting import read, submit
 from controller.tracking import connect, tracking_uri
 from spar.errors import BadInput, Refused
+from spar.exported import CERTIFIED, exploration_of, exported, needs_export
 from spar.ledger import Stage, State, Version
+from spar.policy import Policy
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,19 @@ _CURVES = ("learner_return", "updates", "live_steps", "simulator_steps")
 _CERTIFIED = ("lower_bound", "floor", "delta", "episodes", "verdict")
 """The verdict is written last, so that whoever waits for it finds the rest."""
 _LOOK_SECONDS = 1
+_EXPLORATION = "spar.exploration"
+"""Only a model version that acts as its policy was certified has this tag."""
+
+
+@dataclass
+class _Mirrored:
+    """What stands for one of the ledger's versions in MLflow."""
+
+    run: str
+    rows: dict[str, str] = field(default_factory=dict)
+    """For each of its model versions, the hash of the ledger's row as it was last written there."""
+    acting: str | None = None
+    """The one that acts as the policy was certified."""
 
 
 class Registry:
@@ -34,7 +50,7 @@ class Registry:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._name = workspace, workspace.settings.registry.model
         self._client = connect(workspace)
-        self._mirrored: dict[int, tuple[str, str, str]] = {}  # version → model version, run, row's hash
+        self._mirrored: dict[int, _Mirrored] = {}
         self._revision, self._looked_at, self._challenger = 0, -math.inf, ""
         self._curves: tuple[str, int] | None = None
         self._experiment = self._ensure_experiment()
@@ -48,7 +64,9 @@ class Registry:
                 tags, number = found.tags, int(found.tags["spar.version"])
                 # A ledger from a backup gives again the numbers that were given after it.
                 if number in versions and versions[number].digest == tags["spar.digest"]:
-                    self._mirrored[number] = str(found.version), tags["spar.run"], tags.get("spar.row", "")
+                    mirrored = self._mirrored.setdefault(number, _Mirrored(tags["spar.run"]))
+                    mirrored.rows[str(found.version)] = tags.get("spar.row", "")
+                    mirrored.acting = str(found.version) if _EXPLORATION in tags else mirrored.acting
             if not (token := page.token):
                 break
 
@@ -74,7 +92,10 @@ class Registry:
             self._take_up(str(model.aliases[CHALLENGER]))
 
     def _crown(self, state: State, model: Any) -> None:
-        wanted, found = self._mirrored[state.head.incumbent][0], str(model.aliases.get(CHAMPION, ""))
+        mirrored, found = self._mirrored[state.head.incumbent], str(model.aliases.get(CHAMPION, ""))
+        if not (wanted := mirrored.acting):  # it is a user's bare graph, which lacks its limits or its choice of action
+            wanted = self._upload(state, state.incumbent, mirrored)
+            self._mirror(state, state.incumbent)
         left_at = model.tags.get("spar.champion", "")
         if found != wanted:
             self._client.set_registered_model_alias(self._name, CHAMPION, wanted)
@@ -124,17 +145,18 @@ class Registry:
             # In the ledger's order, so that in a fresh registry the numbers agree.
             for number in (*range(len(self._mirrored) + 1, version.number), version.number):
                 self._register(state, state.versions[number])
-        known_as, run, mirrored = self._mirrored[version.number]
+        mirrored = self._mirrored[version.number]
         row = hashlib.sha256(version.model_dump_json().encode()).hexdigest()[:16]
-        if row == mirrored:
+        if not (behind := [number for number, written in mirrored.rows.items() if written != row]):
             return
-        tags = {"spar.reason": version.reason[:1000]}
+        run, tags = mirrored.run, {"spar.reason": version.reason[:1000]}
         if version.trial and (certificate := self._workspace.ledger.trial(version.trial).result):
             self._client.log_dict(run, certificate, "certificate.json")
             tags |= {"spar.certificate": f"runs:/{run}/certificate.json", "spar.rule": str(version.rule)}
             tags |= {f"spar.{key}": str(certificate[key]) for key in _CERTIFIED}
-        self._tag(known_as, tags | {"spar.state": version.state.value, "spar.row": row})
-        self._mirrored[version.number] = known_as, run, row
+        for number in behind:
+            self._tag(number, tags | {"spar.state": version.state.value, "spar.row": row})
+            mirrored.rows[number] = row
 
     def _tag(self, number: str, tags: dict[str, str]) -> None:
         for key, value in tags.items():
@@ -145,19 +167,27 @@ class Registry:
             return
         tags = {"spar.version": str(version.number), "spar.digest": version.digest}
         run = self._client.create_run(self._experiment, tags=tags, run_name=f"version {version.number}").info
-        # A model version is known by the last tag, so that one must come last.
-        tags |= {"spar.run": run.run_id, "spar.workspace": state.head.workspace}
+        mirrored, spec = _Mirrored(run.run_id), self._workspace.policy(version.number).spec
         if number := self._users_own(version):
-            self._tag(number, tags)
+            acting = {} if needs_export(spec) else {_EXPLORATION: exploration_of(spec)}
+            self._tag(number, acting | _identity(state, version, run.run_id))
+            mirrored.rows[number], mirrored.acting = "", number if acting else None
         else:
-            with tempfile.TemporaryDirectory() as folder:
-                _save(self._workspace, version, Path(folder, "model"))
-                self._client.log_artifacts(run.run_id, str(Path(folder, "model")), "model")
-            source = f"{run.artifact_uri}/model"
-            made = self._client.create_model_version(self._name, source, run.run_id, tags, description=version.origin)
-            number = str(made.version)
+            self._upload(state, version, mirrored)
         self._client.set_terminated(run.run_id)
-        self._mirrored[version.number] = number, run.run_id, ""
+        self._mirrored[version.number] = mirrored
+
+    def _upload(self, state: State, version: Version, mirrored: _Mirrored) -> str:
+        policy, run = self._workspace.policy(version.number), self._client.get_run(mirrored.run).info
+        with tempfile.TemporaryDirectory() as folder:
+            _save(policy, Path(folder, "model"))
+            self._client.log_artifacts(run.run_id, str(Path(folder, "model")), "policy")
+        tags = {_EXPLORATION: exploration_of(policy.spec)} | _identity(state, version, run.run_id)
+        source = f"{run.artifact_uri}/policy"
+        made = self._client.create_model_version(self._name, source, run.run_id, tags, description=version.origin)
+        mirrored.acting = number = str(made.version)
+        mirrored.rows[number] = ""
+        return number
 
     def _users_own(self, version: Version) -> str | None:
         """The model version that it was submitted from, if that is still this policy and stands for no other."""
@@ -183,15 +213,19 @@ class Registry:
         return f"name = '{self._name}'"
 
 
-def _save(workspace: Workspace, version: Version, path: Path) -> None:
-    import mlflow.onnx
-    import onnx
+def _identity(state: State, version: Version, run: str) -> dict[str, str]:
+    """A model version is known by the last tag, so that one must be written last."""
+    own = {"spar.version": str(version.number), "spar.digest": version.digest}
+    return own | {"spar.run": run, "spar.workspace": state.head.workspace}
 
-    policy = workspace.policy(version.number)
+
+def _save(policy: Policy, path: Path) -> None:
+    import mlflow.onnx
+
     # By default it would infer requirements in a subprocess, and split the weights off.
-    model = onnx.load_from_string(policy.graph)
-    mlflow.onnx.save_model(model, str(path), pip_requirements=["onnxruntime"], save_as_external_data=False)
-    (path / "policy.json").write_text(json.dumps(policy.spec.model_dump(mode="json"), indent=2))
+    mlflow.onnx.save_model(exported(policy), str(path), pip_requirements=["onnxruntime"], save_as_external_data=False)
+    (path / CERTIFIED).write_bytes(policy.graph)
+    (path / "policy.json").write_text(policy.spec.model_dump_json(indent=2))
 
 
 def _rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 from certification import risk
 from controller import terminal
 from controller.duties import TROUBLE
-from controller.rules import floors
+from controller.rules import breaches, floors
 from controller.terminal import number
 from spar.ledger import OPEN, Stage, State, Version
 from spar.ledger.lease import roles_held
@@ -24,6 +24,8 @@ def status(workspace: Workspace) -> dict[str, Any]:
     notes = workspace.ledger.notes() if "controller" in running else {}
     monitor = notes.get("monitor", {})
     troubles = {key.removeprefix(TROUBLE): note for key, note in notes.items() if key.startswith(TROUBLE)}
+    if problem := workspace.without_settings or workspace.file.problem:
+        troubles["settings"] = problem
     monitor = monitor if monitor.get("version") == head.incumbent else None
     left = risk.left(head, settings.gate)
     calibration = floor.calibration if floor else None
@@ -46,6 +48,10 @@ def status(workspace: Workspace) -> dict[str, Any]:
         "candidates": [describe(v) for v in sorted([*closed, *state.candidates], key=lambda v: v.number)],
         "halt": head.halt,
         "alarms": head.alarms,
+        "breaches": [
+            breach.model_dump(include={"number", "version", "description", "value"})
+            for breach in state.standing_breaches(settings.task)
+        ],
         "monitor": monitor,
         "running": running,
         "page": notes.get("page"),
@@ -147,8 +153,7 @@ def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None
         warnings.append(f"{what} `spar resume` acknowledges that.")
     if monitor and monitor["missing_rewards"] and time.time() < monitor["alerted_at"] + _ALERT_SHOWN_SECONDS:
         warnings.append(f"{monitor['missing_rewards']:,} live episodes lack a reward or an end, and count as the best.")
-    if why := floors.mismatch(state, workspace.settings):
-        warnings.append(why)
+    warnings += filter(None, [breaches.obstacle(state, workspace.settings), floors.mismatch(state, workspace.settings)])
     if floor and (calibration := floor.calibration):
         if calibration["version"] == state.head.incumbent and calibration["mean"] < floor.value:
             warnings.append("The deployed policy measures under the floor. The guarantee covers only its successors.")

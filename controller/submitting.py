@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from certification.shadow import Shadow
 from controller import acts, tracking
 from controller.rules import events, floors
 from spar.errors import Refused
@@ -15,9 +16,13 @@ from spar.workspace import Workspace
 def read(workspace: Workspace, source: str) -> Policy:
     """It takes its action limits from the incumbent, and its exploration from the settings."""
     spaces = workspace.policy(workspace.ledger.state().head.incumbent).spec.spaces
+    settings = workspace.settings
+    if len(spaces.parts) > 1 and settings.task.env and not settings.policy.parts:
+        with Shadow(settings.terms, settings.gate, workspace.folder) as shadow:
+            spaces = spaces.replace(gymnasium_order=shadow.spaces().gymnasium_order)
     with tempfile.TemporaryDirectory() as folder:
         path = tracking.download(workspace, source, Path(folder)) if source.startswith("models:/") else Path(source)
-        return read_policy(path, workspace.settings.policy, spaces)
+        return read_policy(path, settings.policy, spaces)
 
 
 def submit(workspace: Workspace, source: str, actor: str, name: str | None = None) -> Version:

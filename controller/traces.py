@@ -16,7 +16,7 @@ from spar.workspace import Workspace
 
 
 def start(workspace: Workspace) -> Callable[[], None] | None:
-    if (exporter := telemetry.exporter("traces")) is None:
+    if not (exporters := telemetry.exporters("traces")):
         return None
     from opentelemetry.sdk.trace.export import SpanExportResult
 
@@ -25,7 +25,7 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
     def send() -> None:
         for event in cursor.unsent():
             spans = list(_spans(event, workspace.ledger, resource))
-            if spans and exporter.export(spans) is not SpanExportResult.SUCCESS:
+            if spans and any(exporter.export(spans) is not SpanExportResult.SUCCESS for exporter in exporters):
                 raise Unavailable("the exporter failed")
 
     return send

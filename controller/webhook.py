@@ -12,7 +12,7 @@ from spar.ledger import Stage, Version
 from spar.ledger.audit import Event, written
 from spar.workspace import Workspace
 
-_TOLD = ("promoted", "rolled_back", "halted", "rewards_missing", "registry_drift")
+_TOLD = ("promoted", "rolled_back", "halted", "rewards_missing", "registry_drift", "range_breached")
 _FIELDS = ("id", "time", "version", "deployed", "actor", "reason")
 
 

@@ -13,6 +13,11 @@ groups:
         labels: {severity: page}
         annotations:
           summary: Live returns fell under the floor. See `spar audit show`.
+      - alert: SparRangeBreached
+        expr: max(spar_breaches) > 0
+        labels: {severity: page}
+        annotations:
+          summary: An episode fell outside the declared range, so nothing can be promoted. See `spar status`.
       - alert: SparUnwatched
         expr: max(spar_controller_active) == 0 or absent(spar_controller_active)
         for: 2m

@@ -1,6 +1,5 @@
 """The HTTP endpoints."""
 
-import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, nullcontext
 from itertools import repeat
@@ -24,18 +23,21 @@ from spar.workspace import Workspace
 _ACTIONS = tuple(Actions.model_fields)
 
 
-def create_app(workspace: Workspace, memory: int | None = None, draining: Callable[[], bool] = lambda: False) -> Front:
-    """`memory` is the descriptor of what this worker shares with others."""
+def create_app(
+    workspace: Workspace, memory: shared.SharedFile | None = None, draining: Callable[[], bool] = lambda: False
+) -> Front:
+    """`memory` is what this worker shares with others."""
     settings, deployment = workspace.settings.server, Deployment(workspace)
-    descriptor = shared.allocate() if memory is None else memory
-    common, experience = shared.Shared(descriptor), ExperienceWriter(workspace.outbox)
+    common, experience = shared.Shared(memory), ExperienceWriter(workspace.outbox)
     counted, places = (
         metrics.Metrics(common.own_counts, common.all_counts),
         Places(common.table, settings.episode_timeout),
     )
     batcher = Batcher(Acting(deployment, places, experience, counted), deployment)
     rewards = Rewards(deployment, places, experience, counted, settings.reward_window)
-    tracing = Tracing(exporter) if (exporter := telemetry.exporter("traces")) else None
+    tracing = None
+    with telemetry.optional("Tracing"):
+        tracing = Tracing(exporters) if (exporters := telemetry.exporters("traces")) else None
 
     def families() -> Iterator[Any]:
         return counted.families(deployment.view.incumbent.version, not deployment.problem)
@@ -50,7 +52,6 @@ def create_app(workspace: Workspace, memory: int | None = None, draining: Callab
             tracing.close()
         deployment.stop()
         experience.close()
-        os.close(descriptor)
 
     app = FastAPI(title="spar policy server", version="1", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
     front = Front(app, deployment, counted, tracing)
@@ -104,5 +105,5 @@ def create_app(workspace: Workspace, memory: int | None = None, draining: Callab
         """For Prometheus, summed over the workers."""
         return Response(telemetry.prometheus_text(families), media_type="text/plain; version=0.0.4")
 
-    inference_protocol.add_endpoints(front, deployment, batcher, draining)
+    inference_protocol.add_endpoints(front, deployment, batcher, rewards, draining)
     return front

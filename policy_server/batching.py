@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
-from policy_server.acting import Acting, Answer, Row
+from policy_server.acting import Acting, Answer, Batch, Result, Row
 from policy_server.deployment import Deployment
 from policy_server.messages import MAX_ROWS, Rejection
 
@@ -19,7 +19,15 @@ _BLOCKING_SECONDS = 0.02
 """A batch that may take longer runs on a thread, so that probes and new requests are still heard."""
 _SLOW_ROW_SECONDS = 0.0002
 
-Result = list[Answer] | Exception
+
+class _Later(NamedTuple):
+    """A request whose result will be at this index of a canary's batch."""
+
+    running: "Future[list[Result]]"
+    at: int
+
+
+_Outcome = Result | _Later
 _Waiting = tuple[list[Row], "asyncio.Future[list[Answer]]", float]
 
 
@@ -29,7 +37,7 @@ class Batcher:
         self._waiting: deque[_Waiting] = deque()
         self._waiting_rows, self._row_seconds = 0, 0.0
         self._scheduled = self._crowded = self._on_thread = False
-        self._thread = ThreadPoolExecutor(1)
+        self._thread, self._canary_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     async def answer(self, rows: list[Row]) -> list[Answer]:
         loop, first = asyncio.get_running_loop(), not self._scheduled
@@ -38,23 +46,27 @@ class Batcher:
             loop.call_soon(self._next, loop)
         # While requests come one at a time, the first of a turn does not wait to see whether others follow.
         eager = (first and not self._crowded) or (len(rows) >= _ENOUGH_ROWS and not (self._waiting or self._on_thread))
+        future: asyncio.Future[list[Answer]]
         if eager and self._is_quick(len(rows)):
             (result,) = self._timed([rows], len(rows))
-            if isinstance(result, Exception):
-                raise result
-            return result
+            if isinstance(result, list):
+                return result
+            _resolve(loop, future := loop.create_future(), result)
+            return await future
         now = time.monotonic()
         stalled = self._waiting and self._waiting[0][2] < now - MAX_WAIT_SECONDS
         if stalled or self._waiting_rows + len(rows) > MAX_WAITING_ROWS:
             raise Rejection(503, "The server is overloaded. Try again.")
-        future: asyncio.Future[list[Answer]] = loop.create_future()
-        self._waiting.append((rows, future, now))
+        self._waiting.append((rows, future := loop.create_future(), now))
         self._waiting_rows += len(rows)
         return await future
 
     def _is_quick(self, rows: int) -> bool:
         """By the last batch, and for a slow policy that has just been deployed, by its warm-up."""
-        warm_up = self._deployment.view.incumbent.row_seconds
+        incumbent = self._deployment.view.incumbent
+        if incumbent.runner.sandboxed:  # its next row may take seconds, however quick the last was
+            return False
+        warm_up = incumbent.row_seconds
         return rows * max(self._row_seconds, warm_up * (warm_up > _SLOW_ROW_SECONDS)) < _BLOCKING_SECONDS
 
     def _next(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -76,28 +88,57 @@ class Batcher:
             running.add_done_callback(lambda done: self._deliver(loop, futures, done.result()))
 
     def _deliver(
-        self, loop: asyncio.AbstractEventLoop, futures: list["asyncio.Future[list[Answer]]"], results: list[Result]
+        self, loop: asyncio.AbstractEventLoop, futures: list["asyncio.Future[list[Answer]]"], results: list[_Outcome]
     ) -> None:
         for future, result in zip(futures, results, strict=True):
-            if not future.done():
-                future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
+            _resolve(loop, future, result)
         self._on_thread, self._scheduled = False, bool(self._waiting)
         if self._waiting:
             loop.call_soon(self._next, loop)
 
-    def _timed(self, calls: list[list[Row]], count: int) -> list[Result]:
+    def _timed(self, calls: list[list[Row]], count: int) -> list[_Outcome]:
         began = time.perf_counter()
         results = self._results(calls)
         self._row_seconds = (time.perf_counter() - began) / count
         return results
 
-    def _results(self, calls: list[list[Row]]) -> list[Result]:
-        """One request's fault is no other's: a batch that fails is halved."""
+    def _results(self, calls: list[list[Row]]) -> list[_Outcome]:
+        """One request's mistake is no other's: a batch that cannot be admitted is halved. No policy has run by then."""
         try:
-            if len(calls) == 1:
-                return [self._acting.act(calls[0], alone=True)]
-            answers = iter(self._acting.act([row for rows in calls for row in rows], alone=False))
-            return [list(islice(answers, len(rows))) for rows in calls]
+            batches = self._acting.admit(calls)
         except Exception as error:
             half = len(calls) // 2
-            return self._results(calls[:half]) + self._results(calls[half:]) if half else [error]
+            return self._results(calls[:half]) + self._results(calls[half:]) if half else [_bare(error)]
+        if not batches[-1].apart:
+            return [*self._answer(batches[0])]
+        results: dict[int, _Outcome] = {}
+        for batch in batches:
+            results |= zip(batch.requests, self._later(batch) if batch.apart else self._answer(batch), strict=True)
+        return [results[request] for request in range(len(calls))]
+
+    def _answer(self, batch: Batch) -> list[Result]:
+        try:
+            return self._acting.answer(batch)
+        except Exception as error:
+            return [error] * len(batch.requests)
+
+    def _later(self, batch: Batch) -> list[_Later]:
+        """A canary runs on a thread of its own, so that no other request waits for it."""
+        routing = self._acting.routing
+        routing.canary_batches.append(None)
+        running = self._canary_thread.submit(self._answer, batch)
+        running.add_done_callback(lambda _: routing.canary_batches.pop())
+        return [_Later(running, at) for at in range(len(batch.requests))]
+
+
+def _resolve(loop: asyncio.AbstractEventLoop, future: "asyncio.Future[list[Answer]]", result: _Outcome) -> None:
+    if isinstance(result, _Later):
+        running, at = result
+        running.add_done_callback(lambda _: loop.call_soon_threadsafe(_resolve, loop, future, running.result()[at]))
+    elif not future.done():
+        future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
+
+
+def _bare(error: Exception) -> Exception:
+    """A refusal without its traceback, whose frames would keep the request's numbers in memory."""
+    return Rejection(error.status, error.detail, error.row) if isinstance(error, Rejection) else error

@@ -5,7 +5,9 @@ is read whole, a POST starts at once, and its reply is one write.
 """
 
 import asyncio
+import heapq
 import logging
+import time
 from collections import deque
 from collections.abc import Coroutine
 from http import HTTPStatus
@@ -24,6 +26,7 @@ MAX_HEAD_BYTES = 2**16
 MAX_BODY_BYTES = 16 * 2**20
 MAX_HELD_BYTES = 4 * MAX_BODY_BYTES
 """Of the large bodies that a process has in hand. Small ones are always taken, so that large ones starve nobody."""
+MAX_CONNECTIONS = 16_384
 SILENCE_SECONDS = 75
 _OK = b"HTTP/1.1 200 OK\r\ndate: %s\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
 
@@ -33,6 +36,7 @@ _Request = tuple[bytes, str, Headers, bytes | Rejection, bool]
 
 class Connection(asyncio.Protocol):
     held_bytes = 0
+    limit = MAX_CONNECTIONS
 
     def __init__(self, config: Any, server_state: Any, **_: Any) -> None:
         self._front: Front = config.loaded_app
@@ -41,7 +45,7 @@ class Connection(asyncio.Protocol):
         self._requests: deque[_Request] = deque()  # the first is being answered, unless the client is not reading
         self._url, self._body, self._held, self._head_bytes = b"", bytearray(), 0, 0
         self._headers: Headers = {}
-        self._heard = True
+        self._heard_at = time.monotonic()
         self._answering = self._blocked = self._paused = self._stopping = self._declined = self._refused = False
 
     # asyncio and uvicorn call these.
@@ -49,6 +53,8 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
         self._server.connections.add(self)
+        if len(self._server.connections) > self.limit:
+            self._close_the_idlest()
         self._watch()
 
     def connection_lost(self, _: Exception | None) -> None:
@@ -59,7 +65,7 @@ class Connection(asyncio.Protocol):
         del self._parser  # it refers back to this
 
     def data_received(self, data: bytes) -> None:
-        self._heard = True
+        self._heard_at = time.monotonic()
         self._head_bytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -105,7 +111,7 @@ class Connection(asyncio.Protocol):
             self._body += chunk
             if (size := len(self._body)) > MAX_HEAD_BYTES:
                 self._hold(size)
-                if size > MAX_BODY_BYTES or Connection.held_bytes > MAX_HELD_BYTES:
+                if size > MAX_BODY_BYTES or (Connection.held_bytes > MAX_HELD_BYTES and not self._make_room()):
                     self._refuse(413 if size > MAX_BODY_BYTES else 503, last=False)
 
     def on_message_complete(self) -> None:
@@ -132,6 +138,24 @@ class Connection(asyncio.Protocol):
     def _hold(self, size: int) -> None:
         Connection.held_bytes += size - self._held
         self._held = size
+
+    def _make_room(self) -> bool:
+        """Unfinished uploads give way, the longest silent first, so that stalled ones keep nobody out."""
+        others = [
+            other for other in self._server.connections if len(other._body) > MAX_HEAD_BYTES and other is not self
+        ]
+        for other in sorted(others, key=lambda other: other._heard_at):
+            if Connection.held_bytes > MAX_HELD_BYTES:
+                other._refuse(503, last=False)
+                other._next()
+        return Connection.held_bytes <= MAX_HELD_BYTES
+
+    def _close_the_idlest(self) -> None:
+        """Many at a time, because finding them takes a look at all."""
+        idle = [other for other in self._server.connections if not other._answering and other is not self]
+        for other in heapq.nsmallest(self.limit // 16 + 1, idle, key=lambda other: other._heard_at):
+            self._server.connections.discard(other)
+            other._transport.abort()
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 by default. The parser stops at the offer, so it gets the request without it."""
@@ -211,7 +235,7 @@ class Connection(asyncio.Protocol):
             self._send(Response(status_code=status), last=True)
 
     def _watch(self) -> None:
-        if self._heard or self._answering:
-            self._heard, self._timer = False, self._loop.call_later(SILENCE_SECONDS, self._watch)
+        if self._answering or time.monotonic() < self._heard_at + SILENCE_SECONDS:
+            self._timer = self._loop.call_later(SILENCE_SECONDS, self._watch)
         else:
             self._transport.abort()

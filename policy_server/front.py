@@ -4,6 +4,7 @@ FastAPI takes several times as long over a request as the rest of the server doe
 and serves the others, and this calls the same functions with bodies validated by the same models.
 """
 
+import math
 import re
 import time
 from collections.abc import Awaitable, Callable
@@ -16,12 +17,13 @@ from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
 from policy_server.deployment import Deployment
-from policy_server.messages import Problem, Rejection, Request
+from policy_server.messages import MAX_ROWS, Problem, Rejection, Request
 from policy_server.metrics import Metrics
 from policy_server.tracing import Tracing
 from spar.access import is_local_caller
 from spar.record import explain
 
+_SMALL_BYTES, _SPARE_VALUES = 2**16, 2**17
 _TENSORS = ("observation", "observations", "data")
 
 Headers = dict[bytes, bytes]
@@ -72,6 +74,8 @@ class Front:
             if isinstance(body, Rejection):
                 raise body
             (model, handler, route), arguments = self._exact.get(path) or self._matched(path)
+            if len(body) > _SMALL_BYTES:
+                self._require_plausible(body, headers, route)
             reply = await handler(request=model.parse(body, headers), **arguments)
         except (Rejection, ValidationError) as error:
             status = (reply := _refusal(error, path)).status_code
@@ -92,6 +96,23 @@ class Front:
         except Rejection as rejection:
             return await _refusal(rejection, path)(scope, receive, send)
         return await self.app(scope, receive, send)
+
+    def _require_plausible(self, body: bytes, headers: Headers, route: str) -> None:
+        """Parsed, a number takes up to fifty times its bytes. So they are counted before that."""
+        view = self._deployment.view
+        runners = [view.incumbent.runner, *([view.canary.served.runner] if view.canary else [])]
+        spaces, state = runners[0].spec.spaces, max(runner.graph.state_size for runner in runners)
+        row = (
+            math.prod(spaces.observation_shape) * (1 + len(spaces.observation_shape))
+            + 2 * (spaces.choices or 0)
+            + state
+        )
+        rows = MAX_ROWS if route.endswith(("/batch", "/infer")) else 1
+        length = headers.get(b"inference-header-content-length", b"")
+        end = int(length) if route.endswith("/infer") and length.isdigit() and len(length) < 10 else len(body)
+        if sum(body.count(mark, 0, end) for mark in b",[{") > _SPARE_VALUES + rows * (row + 32):
+            shape = list(spaces.observation_shape)
+            raise Rejection(422, f"The body has too many numbers for {rows:,} observations of the shape {shape}.")
 
     def _matched(self, path: str) -> _Route:
         for pattern, post in self._patterns.items():

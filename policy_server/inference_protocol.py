@@ -15,9 +15,11 @@ from policy_server.acting import Answer, Row
 from policy_server.batching import Batcher
 from policy_server.deployment import Deployment, Served
 from policy_server.front import Front
-from policy_server.messages import MAX_ROWS, MAX_STEP, Rejection
+from policy_server.messages import MAX_ROWS, MAX_STEP, End, Rejection
+from policy_server.rewards import Rewards
 from policy_server.tensors import DATATYPE_OF, Failure, Infer, Inferred, Parameters
 from spar.arrays import Array
+from spar.inference import split
 from spar.runner import Runner
 
 MODEL = "policy"
@@ -27,7 +29,9 @@ _UNKNOWN: dict[int | str, dict[str, Any]] = {404: {"model": Failure}}
 _NO_PARAMETERS = Parameters()
 
 
-def add_endpoints(front: Front, deployment: Deployment, batcher: Batcher, draining: Callable[[], bool]) -> None:
+def add_endpoints(
+    front: Front, deployment: Deployment, batcher: Batcher, rewards: Rewards, draining: Callable[[], bool]
+) -> None:
     app = front.app
 
     def served(model: str, version: str | None) -> Served:
@@ -72,6 +76,9 @@ def add_endpoints(front: Front, deployment: Deployment, batcher: Batcher, draini
             if output.name not in types:
                 raise Rejection(400, f"There is no output {output.name}. There are: {', '.join(types)}.")
         answers = await batcher.answer(_rows(runner, request, echo))
+        if (options := request.parameters) and options.sequence_end and (options.episode_id or options.sequence_id):
+            _, _, name, step, *_ = answers[0]
+            rewards.end(name, End(step=step + 1, terminated=options.terminated))
         head = {"model_name": MODEL, "model_version": str(answers[0][1])}
         return tensors.reply(head, _outputs(runner, types, answers), request)
 
@@ -117,6 +124,8 @@ def _output_types(runner: Runner) -> dict[str, np.dtype[Any]]:
     types: dict[str, np.dtype[Any]] = (
         {"action": np.dtype(np.int64)} if spec.output_kind == "logits" else {spec.output: ports[spec.output].dtype}
     )
+    if spec.exploration == "gaussian" and types[spec.output].itemsize < 4:  # float16 would round the action
+        types[spec.output] = np.dtype(np.float32)
     types["episode_id"] = np.dtype(object)
     if runner.explores:
         types["log_prob"] = np.dtype(np.float64)
@@ -154,8 +163,11 @@ def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Row]:
     if not 0 < count <= MAX_ROWS or any(part.shape[:1] != (count,) for part in (*parts, given.get(mask, parts[0]))):
         raise Rejection(400, f"Every input's first axis must be the same batch, of 1 to {MAX_ROWS:,} rows.")
     observations: Any = parts[0]
+    names = spec.flattened or tuple(dict(spec.spaces.parts))
+    if spec.flattened and observations.shape[1:] == spec.spaces.observation_shape:
+        parts = split(observations, spec.spaces.in_order(spec.flattened).parts)
     if len(parts) == len(spec.spaces.parts):
-        observations = [dict(zip(dict(spec.spaces.parts), row, strict=True)) for row in zip(*parts, strict=True)]
+        observations = [dict(zip(names, row, strict=True)) for row in zip(*parts, strict=True)]
     masks = (given[mask].reshape(count, -1) != 0).tolist() if mask in given else repeat(None)
     states = _states(runner, given, count) if given.keys() & dict(spec.states) else repeat(None)
 

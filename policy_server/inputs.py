@@ -9,12 +9,14 @@ import numpy as np
 from policy_server.messages import Rejection
 from spar.arrays import Array
 from spar.inference import split
+from spar.masks import find_mask, mask_key
 from spar.runner import Runner
 
 
-def observations_for(runner: Runner, given: Sequence[Any]) -> Array:
+def observations_for(runner: Runner, given: Sequence[Any], cast: bool = True) -> Array:
+    """With `cast`, in the graph's own type, which they must fit."""
     try:
-        return _observations(runner, given)
+        return _observations(runner, given, cast)
     except Rejection as rejection:
         if len(given) == 1:
             rejection.row = 0
@@ -23,17 +25,23 @@ def observations_for(runner: Runner, given: Sequence[Any]) -> Array:
     rows: list[Array] = []
     try:
         for observation in given:
-            rows.append(_observations(runner, [observation]))
+            rows.append(_observations(runner, [observation], cast))
     except Rejection as rejection:
         rejection.row = len(rows)
         raise
     return np.concatenate(rows)
 
 
-def masks_for(runner: Runner, given: Sequence[Any]) -> Array | None:
+def masks_for(runner: Runner, given: Sequence[Any], observations: Sequence[Any]) -> Array | None:
+    """A mask may also come as a part of the observation."""
+    choices = runner.spec.spaces.choices
+    if choices and runner.parts:
+        given = [
+            find_mask(row, {}, None) if mask is None else mask for mask, row in zip(given, observations, strict=True)
+        ]
+        given = [mask if mask is None else _shaped([mask], (choices,), "action_mask")[0].tolist() for mask in given]
     if given.count(None) == len(given):
         return None
-    choices = runner.spec.spaces.choices
     for row, mask in enumerate(given):
         if mask is not None and not choices:
             raise Rejection(422, "action_mask: needs a policy with a known number of discrete actions", row)
@@ -42,15 +50,18 @@ def masks_for(runner: Runner, given: Sequence[Any]) -> Array | None:
     return np.array([[True] * (choices or 0) if mask is None else mask for mask in given], bool)
 
 
-def _observations(runner: Runner, given: Sequence[Any]) -> Array:
+def _observations(runner: Runner, given: Sequence[Any], cast: bool) -> Array:
     spec, parts = runner.spec, runner.spec.spaces.parts
     if parts and isinstance(given[0], dict):
-        if not all(isinstance(row, dict) and row.keys() == dict(parts).keys() for row in given):
+        names = dict(parts).keys()
+        if not all(isinstance(row, dict) and names in (row.keys(), row.keys() - {mask_key(row)}) for row in given):
             raise Rejection(422, f"observation: must have the parts {', '.join(dict(parts))}")
         pieces = [_shaped([row[name] for row in given], shape, f"observation.{name}") for name, shape in parts]
         observations = np.concatenate([piece.reshape(len(given), -1) for piece in pieces], axis=1)
     else:
         observations = _shaped(given, spec.spaces.observation_shape, "observation")
+    if not cast:
+        return observations
     if len(spec.inputs) == len(parts):
         for name, piece in zip(spec.inputs, split(observations, parts), strict=True):
             _cast(piece, runner.graph.session.inputs[name].dtype)

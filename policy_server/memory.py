@@ -1,4 +1,4 @@
-"""What a process keeps of episodes whose policy is recurrent or samples inside its graph."""
+"""What a process keeps of episodes whose policy is recurrent."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -16,14 +16,13 @@ _OVERHEAD_BYTES = 1024
 class Kept(NamedTuple):
     step: int
     version: int
-    action: Array
-    state: Array
-    """After that step."""
-    log_prob: float | None
+    before: Array
+    """The state before that step, from which a retry is answered."""
+    after: Array
 
     @property
     def size(self) -> int:
-        return _OVERHEAD_BYTES + self.action.nbytes + self.state.nbytes
+        return _OVERHEAD_BYTES + 2 * self.after.nbytes
 
 
 class Memory:
@@ -33,18 +32,15 @@ class Memory:
         self._kept: OrderedDict[int, Kept] = OrderedDict()
         self._bytes = 0
 
-    def answer(self, seed: int, step: int, version: int) -> Kept | None:
-        """What was answered to this very step."""
-        kept = self._kept.get(seed)
-        return kept if kept and (kept.step, kept.version) == (step, version) else None
-
     def state(
         self, seed: int, step: int, version: int, size: int, sent: Sequence[Any] | None, echo: int | None
     ) -> Array:
         """A version that takes over in mid-episode starts from zeros. Any other loss of state is an error."""
         kept = self._kept.get(seed)
+        if kept and (kept.step, kept.version) == (step, version):
+            return kept.before
         before = echo if sent is not None and echo is not None else kept.version if kept else echo
-        if not size or before not in (None, version) or self.answer(seed, step, version):
+        if before not in (None, version):
             return np.zeros(size, np.float32)
         if sent is not None:
             state = np.array(sent, np.float64)
@@ -55,7 +51,7 @@ class Memory:
             return np.zeros(size, np.float32)
         if kept is None or kept.step != step - 1:
             raise Rejection(409, "This process lacks the episode's recurrent state. Send the last reply's `state`.")
-        return kept.state
+        return kept.after
 
     def keep(self, seed: int, kept: Kept) -> None:
         self.forget(seed)

@@ -100,7 +100,7 @@ class End(Request):
     reward: float | None = None
     """The reward for the last step."""
     observation: Observation | None = None
-    terminated: bool = False
+    terminated: bool | None = None
     """True for a terminal state, false for running out of time."""
     step: Count | None = None
     """The number of actions taken. Sending it lets any server take the end."""
@@ -113,8 +113,8 @@ class Ended(BaseModel):
 
 class Reward(Request):
     episode_id: Name
-    step: Count = 0
-    """The step whose action earned it."""
+    step: Count | None = None
+    """The step whose action earned it. Left out, it is the episode's only step that lacks a reward."""
     value: float
     event_id: Name | None = None
     """Events for one step add up, and one id counts once. Without ids, a step's first event counts."""

@@ -12,19 +12,21 @@ from typing import NamedTuple
 
 from policy_server.messages import MAX_STEP, Rejection
 
-_PLACE = struct.Struct("qQiiHHI")
+_PLACE = struct.Struct("qQiiIIII")
 _SIZE, _WAYS = _PLACE.size, 8
 TABLE_BYTES = 2**20 * _SIZE
 _TICKS_PER_SECOND = 10
-ENDED, OWED = 1, 2
-"""Flags. `OWED`: some step's reward did not come with a request."""
+ENDED, OWED, REWARDED, RETRIED = 1, 2, 4, 8
+"""Flags. `OWED`: some step's reward did not come with a request. The last two say what has happened at step 0."""
 
-Step = tuple[str, int | None, float | None, int | None, int]
-"""As the client sent it: episode id, step, reward and version. Then the hash of the observation."""
+Step = tuple[str, int | None, float | None, int | None, int, int]
+"""As the client sent it: episode id, step, reward and version. Then the hashes of the observation and of the mask."""
 Admitted = tuple[int, int, int, bool]
-"""The seed of the episode's exploration, its step, the version that answers, and whether this is a retry."""
+"""The seed of the episode's randomness, its step, the version that answers, and whether this is a retry."""
 Choice = Callable[[int | None, int | None, int], int]
 """The version that answers, from the one that the episode has had, the one echoed, and the step."""
+Before = tuple[int, tuple[int, ...]]
+"""Where a place lies in the table, and what it held before a step was admitted."""
 
 
 class Place(NamedTuple):
@@ -34,8 +36,8 @@ class Place(NamedTuple):
     step: int
     version: int
     flags: int
-    fingerprint: int
-    """Of the last observation."""
+    observation_hash: int
+    mask_hash: int
     heard_at: int
 
     @property
@@ -47,55 +49,61 @@ class Places:
     def __init__(self, table: memoryview, timeout: float) -> None:
         self._table, self._keys = table, table.cast("q")
         self._buckets, self._timeout = len(table) // (_WAYS * _SIZE), timeout * _TICKS_PER_SECOND
-        self._undo: list[tuple[int, tuple[int, ...]]] = []
 
-    def admit(self, steps: Iterable[Step], incumbent: int, choose: Choice) -> list[Admitted]:
-        """Move each episode on. Until the next call, `undo` takes all of it back."""
+    def admit(self, steps: Iterable[Step], incumbent: int, choose: Choice, before: list[Before]) -> list[Admitted]:
+        """Move each episode on, and add to `before` what `undo` needs to take that back."""
         table, keys, buckets, read, write = self._table, self._keys, self._buckets, _PLACE.unpack_from, _PLACE.pack_into
-        now, undo, oldest = _now(), self._undo, _now() - self._timeout
-        undo.clear()
+        now, oldest = _now(), _now() - self._timeout
         admitted: list[Admitted] = []
-        for name, step, reward, echo, fingerprint in steps:
-            key, fingerprint = hash(name) or 1, fingerprint & 0xFFFF
+        for name, step, reward, echo, observation, mask in steps:
+            key, observation = hash(name) or 1, observation & 0xFFFFFFFF
             at = key % buckets * _WAYS * _SIZE
             if keys[at // 8] != key:
                 at = self._find(key, at, oldest)
                 if at < 0:
                     raise Rejection(429, "Too many episodes are open. End some, or add a server.", len(admitted))
-            undo.append((at, place := read(table, at)))
-            found, seed, last, version, flags, seen, heard_at = place
+            before.append((at, place := read(table, at)))
+            found, seed, last, version, flags, last_observation, last_mask, heard_at = place
             known, retry = found == key and heard_at >= oldest, False
             if step is None:
                 step = last + 1 if known and not flags & ENDED and last < MAX_STEP else 0
-            if known and step == last and fingerprint == seen and not flags & ENDED:
-                retry = version == (version := choose(version, echo, step))
+            elif step < 0:  # a new decision, whatever came before under its id
+                step, known = 0, False
+            if known and step == last and observation == last_observation and not flags & (ENDED | REWARDED):
+                retry = version == (version := choose(version, echo, step)) and mask == last_mask
+                flags |= 0 if step else RETRIED
             elif known and step:
                 if step <= last or flags & ENDED:
                     where = "has ended" if flags & ENDED else f"is past step {step}: its next step is {last + 1}"
                     raise Rejection(409, f"This episode {where}.", len(admitted))
-                if reward is None or step > last + 1:
-                    flags = OWED
+                flags = OWED if reward is None or step > last + 1 else flags & OWED
                 if version != incumbent:
                     version = choose(version, echo, step)
             else:
                 seed, version, flags = getrandbits(64), choose(None, echo, step), OWED if step else 0
-            write(table, at, key, seed, step, version, flags, fingerprint, now)
+            write(table, at, key, seed, step, version, flags, observation, mask, now)
             admitted.append((seed, step, version, retry))
         return admitted
 
-    def undo(self) -> None:
-        while self._undo:
-            at, place = self._undo.pop()
+    def undo(self, before: Iterable[Before]) -> None:
+        """Give them latest first."""
+        for at, place in before:
             _PLACE.pack_into(self._table, at, *place)
+
+    def holds(self, before: Before, admitted: Admitted) -> bool:
+        """Whether nothing has moved this episode on since that step was admitted."""
+        return _PLACE.unpack_from(self._table, before[0])[1:3] == admitted[:2]
 
     def get(self, name: str) -> Place | None:
         place = Place(*_PLACE.unpack_from(self._table, max(self._of(name), 0)))
         return place if place.key == (hash(name) or 1) and place.heard_at >= _now() - self._timeout else None
 
     def end(self, name: str, place: Place, owed: bool) -> None:
-        ended = place._replace(flags=place.flags | ENDED | OWED * owed, heard_at=_now())
+        self.put(name, place._replace(flags=place.flags | ENDED | OWED * owed, heard_at=_now()))
+
+    def put(self, name: str, place: Place) -> None:
         if (at := self._of(name)) >= 0:
-            _PLACE.pack_into(self._table, at, *ended)
+            _PLACE.pack_into(self._table, at, *place)
 
     def _of(self, name: str) -> int:
         key = hash(name) or 1
@@ -107,7 +115,7 @@ class Places:
         if key in keys or (key := 0) in keys:
             return bucket + keys.index(key) * _SIZE
         best, found = 2**32, -1
-        for way, (_, _, step, _, flags, _, heard_at) in enumerate(
+        for way, (_, _, step, _, flags, _, _, heard_at) in enumerate(
             _PLACE.iter_unpack(self._table[bucket : bucket + _WAYS * _SIZE])
         ):
             if heard_at < best and (step == 0 or flags & ENDED or heard_at < oldest):

@@ -7,21 +7,27 @@ import os
 import secrets
 import signal
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvicorn
+from uvicorn.supervisors import Multiprocess
 
-from policy_server import shared
 from policy_server.app import create_app
-from policy_server.connection import Connection
+from policy_server.connection import MAX_CONNECTIONS, Connection
 from policy_server.front import Front
+from policy_server.shared import SharedFile
 from spar.access import ACTING, listen
 from spar.experience.sharing import shipping
+from spar.processes import raise_file_limit
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
-_MEMORY = "_SPAR_SHARED_MEMORY"
+_OWN_FILES = 256
+"""Kept free of connections: for the log, the ledger, policies, and connections that are being accepted."""
+_WORKER_PATIENCE_SECONDS = 120
+"""On a busy machine a worker is slow to start, and uvicorn would kill it after five."""
 
 
 def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> None:
@@ -31,19 +37,12 @@ def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> No
     with listen(settings.host, port or settings.port, state, ACTING) as probe:
         host, number = probe.getsockname()[:2]
     log.info("Serving version %d on http://%s:%d", incumbent, host, number)
-    os.environ["SPAR_DIR"] = str(workspace.folder)
-    os.environ[_MEMORY] = f"/proc/{os.getpid()}/fd/{shared.allocate()}"
     os.environ["PYTHONHASHSEED"] = str(1 + secrets.randbelow(2**32 - 1))  # workers find an episode by its id's hash
-    with shipping(workspace.store, workspace.outbox) if workspace.shared else nullcontext():
-        _run(host, number, workers)
-
-
-def _run(host: str, port: int, workers: int) -> None:
-    uvicorn.run(
-        f"{__name__}:worker_app",
+    config = uvicorn.Config(
+        partial(_worker_app, workspace.folder, SharedFile() if workers > 1 else None),
         factory=True,
         host=host,
-        port=port,
+        port=number,
         workers=workers,
         http=Connection,
         interface="asgi3",
@@ -53,12 +52,19 @@ def _run(host: str, port: int, workers: int) -> None:
         proxy_headers=False,
         server_header=False,
         timeout_graceful_shutdown=5,
+        timeout_worker_healthcheck=_WORKER_PATIENCE_SECONDS,
     )
+    with shipping(workspace.store, workspace.outbox) if workspace.shared else nullcontext():
+        if workers > 1:
+            Multiprocess(config, sockets=[config.bind_socket()]).run()
+        else:
+            uvicorn.Server(config).run()
 
 
-def worker_app() -> Front:
+def _worker_app(folder: Path, memory: SharedFile | None) -> Front:
     """Called in the worker's event loop, once uvicorn has taken the signals."""
-    workspace, loop = Workspace(Path(os.environ["SPAR_DIR"])), asyncio.get_running_loop()
+    workspace, loop = Workspace(folder), asyncio.get_running_loop()
+    Connection.limit = max(min(raise_file_limit() - _OWN_FILES, MAX_CONNECTIONS), 16)
     stop: Any = signal.getsignal(signal.SIGTERM)
     draining = asyncio.Event()
 
@@ -67,7 +73,7 @@ def worker_app() -> Front:
         loop.call_soon_threadsafe(loop.call_later, workspace.settings.server.drain_seconds, stop, *arguments)
 
     signal.signal(signal.SIGTERM, drain)
-    app = create_app(workspace, os.open(os.environ[_MEMORY], os.O_RDWR), draining.is_set)
+    app = create_app(workspace, memory, draining.is_set)
     # Requests leave no cycles, and a batch's many lists would set off a search of all that was imported.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -7,7 +7,7 @@ from policy_server.deployment import Deployment
 from policy_server.inputs import observations_for
 from policy_server.messages import End, Rejection, Reward
 from policy_server.metrics import Metrics
-from policy_server.places import ENDED, OWED, Places
+from policy_server.places import ENDED, OWED, RETRIED, REWARDED, Places
 from spar.experience import ExperienceWriter
 
 
@@ -32,7 +32,7 @@ class Rewards:
             version=place and place.version,
             observation=None if final is None else observations_for(runner, [final]),
             previous_reward=request.reward,
-            end="terminated" if request.terminated else "truncated",
+            end={True: "terminated", False: "truncated", None: "unstated"}[request.terminated],
         )
         if place:
             owed = request.reward is None or steps != place.step + 1
@@ -45,15 +45,20 @@ class Rewards:
         """An episode that this server does not know may be another's, so the readers of the log do the joining."""
         place = self._places.get(request.episode_id)
         ended = bool(place and place.flags & ENDED)
-        if place and ended and request.step > place.step:
+        single = (place.step == 0) if place else self._deployment.view.horizon == 1
+        step = 0 if request.step is None and single else request.step
+        if place and ended and (step or 0) > place.step:
             raise Rejection(422, f"step: this episode ended with step {place.step}")
         # An episode that has had all of its rewards is evidence at once, and could not take a penalty afterwards.
-        if place and not place.flags & OWED and request.step < place.step + ended:
+        if place and not place.flags & OWED and (ended if step is None else step < place.step + ended):
             raise Rejection(409, "That step has had its reward. Where one may come late, leave `reward` out.")
+        name, retry = request.episode_id, bool(place and place.flags & RETRIED) or None
         if not self._experience.append(
-            episode_id=[request.episode_id], step=request.step, late_reward=request.value, event_id=request.event_id
+            episode_id=[name], step=step, late_reward=request.value, event_id=request.event_id, retry=retry
         ):
             raise Rejection(503, "The reward could not be logged. Send it again.")
+        if place and place.step == 0 and (place := self._places.get(name)) and place.step == 0:
+            self._places.put(name, place._replace(flags=place.flags | REWARDED))
         too_late = place is not None and (ended or place.step == 0) and place.silence > self._window
         self._counts[metrics.LATE_REWARDS] += 1
         self._counts[metrics.TOO_LATE] += too_late

@@ -1,15 +1,20 @@
 """Which version answers a step."""
 
 import random
+from collections import deque
 from typing import Self
 
 from policy_server.deployment import Canary, Deployment
+
+_MOST_CANARY_BATCHES = 64
 
 
 class Routing:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self._canary_counts = (0, 0, 0)  # its version, new episodes since it began, and how many it got
+        self.canary_batches: deque[None] = deque()
+        """One entry for each batch that waits for the canary. While it is far behind, it gets no new episodes."""
         self.refreshed()
 
     def refreshed(self) -> Self:
@@ -38,5 +43,6 @@ class Routing:
             version, seen, taken = canary.served.version, 0, 0
         seen += 1
         goes = random.random() < canary.share and taken + 1 <= min(canary.share * seen, canary.max_episodes)
+        goes &= len(self.canary_batches) < _MOST_CANARY_BATCHES
         self._canary_counts = version, seen, taken + goes
         return goes

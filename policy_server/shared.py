@@ -1,32 +1,48 @@
-"""The memory that a server's workers share. It belongs to no file system, so a full disk cannot fail it."""
+"""The memory that a server's workers share."""
 
 import fcntl
 import mmap
 import os
+import tempfile
 from itertools import count
+from multiprocessing.reduction import DupFd
+from pathlib import Path
+from typing import Any
 
 from policy_server.metrics import COUNTS
 from policy_server.places import TABLE_BYTES
 
 MAX_WORKERS = 256
-_ROW_BYTES = 8 * COUNTS
+_BYTES = TABLE_BYTES + 2 * MAX_WORKERS * 8 * COUNTS
+_RAM = Path("/dev/shm")
 
 
-def allocate() -> int:
-    """Returns its file descriptor. Only the pages that are used take memory."""
-    descriptor = os.memfd_create("spar")
-    os.ftruncate(descriptor, TABLE_BYTES + 2 * MAX_WORKERS * _ROW_BYTES)
-    return descriptor
+class SharedFile:
+    """A file with no name, so that nothing is left behind. A worker gets its descriptor as it is spawned."""
+
+    def __init__(self, handle: Any = None) -> None:
+        self.descriptor: int = handle.detach() if handle else _allocate()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedFile, (DupFd(self.descriptor),)
+
+
+def _allocate() -> int:
+    """It is written whole now: touching a hole in it on a full disk would kill the process."""
+    with tempfile.TemporaryFile(dir=_RAM if os.access(_RAM, os.W_OK) else None) as file:
+        file.write(bytes(_BYTES))
+        return os.dup(file.fileno())
 
 
 class Shared:
     """The table of episodes, and a row of counts for each worker."""
 
-    def __init__(self, descriptor: int) -> None:
-        memory = memoryview(mmap.mmap(descriptor, 0))
+    def __init__(self, file: SharedFile | None) -> None:
+        """With no file, this is the only worker."""
+        memory = memoryview(mmap.mmap(file.descriptor if file else -1, _BYTES))
         self.table, self.all_counts = memory[:TABLE_BYTES], memory[TABLE_BYTES:].cast("d")
         # A lock ends with its process, so a worker that replaces a dead one goes on with its counts.
-        self.row = row = next(row for row in count() if _claim(descriptor, row))
+        self.row = row = next(row for row in count() if not file or _claim(file.descriptor, row))
         self.own_counts = self.all_counts[row * COUNTS : (row + 1) * COUNTS]
 
 

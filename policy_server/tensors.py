@@ -53,8 +53,11 @@ class Parameters(_Open):
     reward: float | None = None
     context: Name | None = None
     sequence_id: int | str | None = None
-    """Triton's name for `episode_id`. With `sequence_start`, the step is 0."""
+    """Triton's name for `episode_id`. With `sequence_start`, the step is 0. With `sequence_end`, it is the last."""
     sequence_start: bool = False
+    sequence_end: bool = False
+    terminated: bool | None = None
+    """With `sequence_end`: whether the last action leads to a terminal state."""
 
 
 class Infer(_Open):

@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from typing import Any
 
 from spar import telemetry
 from spar.access import Headers
@@ -11,13 +12,14 @@ DEFAULT_SHARE = 0.001
 
 
 class Tracing:
-    def __init__(self, exporter: object) -> None:
+    def __init__(self, exporters: list[Any]) -> None:
         from opentelemetry import propagate, trace
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
         self._provider = TracerProvider(resource=telemetry.resource("serve"))
-        self._provider.add_span_processor(BatchSpanProcessor(exporter))  # type: ignore[arg-type]
+        for exporter in exporters:
+            self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer, self._trace, self._extract = self._provider.get_tracer("spar"), trace, propagate.extract
         # Asking the SDK's sampler takes a third as long as a request, so by default few requests get that far.
         self._share = 1 if os.getenv("OTEL_TRACES_SAMPLER") else DEFAULT_SHARE

@@ -37,9 +37,10 @@ class Gaussian:
     high: Array
 
     def mode(self) -> Array:
-        return self._limited(self.mean)
+        return np.asarray(self._limited(self.mean), self.mean.dtype)
 
     def sample(self, rng: Noise) -> Array:
+        """In float64 whatever the graph's type, because a rounded action would not have the stated density."""
         if not self.scale:
             return self.mode()
         return self._limited(self.mean + self.scale * rng.standard_normal(self.mean.shape))
@@ -50,13 +51,14 @@ class Gaussian:
 
         z = (actions.astype(np.float64) - self.mean) / self.scale
         each = -0.5 * z**2 - np.log(self.scale * np.sqrt(2 * np.pi))
-        for at_limit, sign in ((actions == self.low, 1), (actions == self.high, -1)):
+        rounded = actions.astype(np.float32)  # the precision of the limits, so that 0.4 in a table is at a limit of 0.4
+        for at_limit, sign in ((rounded == self.low, 1), (rounded == self.high, -1)):
             each[at_limit] = log_ndtr(sign * z[at_limit])
-        each[(actions < self.low) | (actions > self.high)] = -np.inf
+        each[(rounded < self.low) | (rounded > self.high)] = -np.inf
         return np.asarray(each.sum(axis=tuple(range(1, each.ndim))))
 
     def _limited(self, actions: Array) -> Array:
-        return np.asarray(np.minimum(np.maximum(actions, self.low), self.high), self.mean.dtype)
+        return np.asarray(np.minimum(np.maximum(actions, self.low), self.high))
 
 
 @dataclass

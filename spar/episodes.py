@@ -21,15 +21,16 @@ class Episode:
     whole: bool = True
     """False if it was cut off, abandoned, or passed from one version to another."""
     faulted: bool = False
-    """Whether a live episode ended because the policy gave no usable action."""
+    """Whether it ended because the policy gave no usable action."""
     log_probs: Array | None = None
     masks: Array | None = None
     """The discrete actions that were allowed at each step, if any step had a mask."""
     version: int | None = None
     context: str | None = None
     flagged: bool = False
-    """Whether its source reported the declared bad event."""
+    """Whether its source reported the declared bad event, or a live client never said how it ended."""
     ended_at: float = 0.0
+    id: str | None = None
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -5,10 +5,11 @@ import uuid
 from pathlib import Path
 
 
-def write_durably(path: Path, content: bytes) -> None:
+def write_durably(path: Path, content: bytes, mode: int = 0o666) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
+        draft.touch(mode)
         with draft.open("wb") as file:
             file.write(content)
             file.flush()

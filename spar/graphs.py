@@ -10,9 +10,13 @@ import onnx
 
 from spar.arrays import Array
 from spar.errors import BadInput, first_line
-from spar.inference import Graph, PolicyFault, Port, Session
-from spar.mapping import find_mapping
+from spar.exported import certified_graph
+from spar.inference import Graph, open_session
+from spar.mapping import find_mapping, is_mask_name
+from spar.masks import mask_key
 from spar.policy import Mapping, Parts, Policy, Spaces, Spec
+from spar.runner import example_rows, rows_are_independent
+from spar.sessions import PolicyFault, Port, Session
 from spar.settings import PolicySettings
 
 log = logging.getLogger(__name__)
@@ -24,13 +28,22 @@ _EXPLORATIONS = {"action": ("gaussian",), "logits": ("epsilon_greedy", "softmax"
 def read_graph(path: Path) -> bytes:
     if not path.is_file():
         raise BadInput(f"There is no policy file {path}.")
-    if path.stat().st_size > MAX_GRAPH_BYTES:
-        raise BadInput(f"{path} is over the limit of 1 GiB for a policy.")
     try:
-        # Loading pulls in weights from a second file, so that the digest covers them.
-        return bytes(onnx.load(path, format="protobuf").SerializeToString())
+        _require_small(path, path)
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+        _require_small(path, path, *{path.parent / entry.value for entry in entries if entry.key == "location"})
+        onnx.load_external_data_for_model(model, str(path.parent))  # so that the digest covers those weights
+    except BadInput:
+        raise
     except Exception as error:
         raise BadInput(f"{path} is not a readable ONNX model: {first_line(error)}") from None
+    return certified_graph(path, model) or bytes(model.SerializeToString())
+
+
+def _require_small(path: Path, *files: Path) -> None:
+    if sum(file.stat().st_size for file in files) > MAX_GRAPH_BYTES:
+        raise BadInput(f"{path} is over the limit of 1 GiB for a policy.")
 
 
 def read_policy(path: Path, settings: PolicySettings, spaces: Spaces | None = None) -> Policy:
@@ -48,25 +61,57 @@ def read_policy(path: Path, settings: PolicySettings, spaces: Spaces | None = No
 
 
 def make_policy(content: bytes, settings: PolicySettings, spaces: Spaces | None = None) -> Policy:
-    session = Session(content)
+    session = open_session(content)
+    spaces = spaces and _without_mask(spaces, session, settings)
     mapping = find_mapping(content, session, settings, spaces)
+    session = open_session(content, samples=True) if mapping.samples else session
     shape, parts = _observation(session, mapping, spaces)
-    if mapping.batching == "batched" and not _rows_are_apart(session, mapping, shape, parts):
+    sample = _sample_output(Graph(session, mapping.replace(batching=_alone(mapping)), parts), mapping, shape)
+    # Whether a sampling graph's values hold in a batch depends on how spar supplies its draws, so its runner checks.
+    if mapping.batching == "batched" and not rows_are_independent(
+        session, mapping, shape, parts, only_shapes=mapping.samples
+    ):
         mapping = mapping.replace(batching="row_by_row")
-    graph = Graph(session, mapping, parts)
-    sample, _ = graph.run(np.zeros((2, *shape), mapping.dtype), None, np.zeros((2, graph.state_size), np.float32))
     kind = _output_kind(mapping, sample, spaces)
     masked = session.inputs[mapping.mask].sized(1)[-1] if mapping.mask else None
+    if kind == "logits" and masked not in (None, sample.shape[1]):
+        raise BadInput(
+            f"its mask {mapping.mask} has {masked} entries, but {mapping.output} has {sample.shape[1]} scores."
+        )
     if spaces is None:
         choices = sample.shape[1] if kind == "logits" else masked
         spaces = Spaces(observation_shape=shape, action_shape=sample.shape[1:] * (kind == "action"), choices=choices)
     _check_actions(kind, sample, spaces)
-    spaces = _limited(spaces.replace(parts=parts), settings)
+    spaces = _limited(spaces.replace(parts=parts, gymnasium_order=()), settings)
     policy = Policy(content, Spec(**mapping.model_dump(), output_kind=kind, spaces=spaces))
     if settings.exploration == "none":
         return policy
     _check_exploration(settings, policy.spec)
     return policy.exploring(settings.exploration, settings.exploration_scale)
+
+
+def _without_mask(spaces: Spaces, session: Session, settings: PolicySettings) -> Spaces:
+    """A mask in a `Dict` is no part of the observation, unless the graph takes it as one."""
+    key = mask_key(dict(spaces.parts)) if spaces.choices else None
+    sizes = [math.prod(port.sized(1)) for name, port in session.inputs.items() if not is_mask_name(name)]
+    if key is None or key in settings.inputs or spaces.observation_shape[0] in sizes:
+        return spaces
+    parts = tuple(part for part in spaces.parts if part[0] != key)
+    return spaces.replace(parts=parts, observation_shape=(sum(math.prod(shape) for _, shape in parts),))
+
+
+def _alone(mapping: Mapping) -> str:
+    return "row_by_row" if mapping.batching == "batched" else mapping.batching
+
+
+def _sample_output(graph: Graph, mapping: Mapping, shape: tuple[int, ...]) -> Array:
+    """For an observation of zeros. A graph must give the same output whenever it is fed the same."""
+    rows = example_rows(graph, mapping, shape).take(np.zeros(2, int))
+    rows = rows._replace(observations=np.zeros_like(rows.observations), states=np.zeros_like(rows.states))
+    outputs, _ = graph.run(rows)
+    if not np.array_equal(outputs[0], outputs[1], equal_nan=True):
+        raise BadInput("it draws random numbers in a way that spar cannot control, such as inside a Scan.")
+    return outputs
 
 
 def _observation(session: Session, mapping: Mapping, spaces: Spaces | None) -> tuple[tuple[int, ...], Parts]:
@@ -98,22 +143,6 @@ def _row_shape(name: str, port: Port, mapping: Mapping, wanted: tuple[int, ...] 
     if not fits or not port.shape:
         raise BadInput(f"its input {name} has shape {shown}, but the task's observations have shape {list(wanted)}.")
     return wanted
-
-
-def _rows_are_apart(session: Session, mapping: Mapping, shape: tuple[int, ...], parts: Parts) -> bool:
-    """Whether a batch gives what its rows give alone. If not, one client's request would sway another's action."""
-    together, alone = (Graph(session, mapping.replace(batching=how), parts) for how in ("batched", "row_by_row"))
-    rng, whole = np.random.default_rng(0), any(session.inputs[name].dtype.kind != "f" for name in mapping.inputs)
-    observations = (rng.integers(2, size=(5, *shape)) if whole else rng.random((5, *shape))).astype(mapping.dtype)
-    states = rng.random((5, together.state_size), np.float32)
-    try:
-        results = [graph.run(observations, None, states) for graph in (together, alone)]
-    except PolicyFault:
-        return False
-    return all(
-        one.shape == other.shape and (mapping.samples or np.allclose(one, other, 1e-3, 1e-4, equal_nan=True))
-        for one, other in zip(*results, strict=True)
-    )
 
 
 def _output_kind(mapping: Mapping, sample: Array, spaces: Spaces | None) -> Literal["action", "logits", "index"]:

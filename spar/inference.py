@@ -1,23 +1,44 @@
 """Feeding an ONNX graph: batches of any size, whichever inputs it has and however it lays them out."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
+import onnx
 
 from spar.arrays import Array
-from spar.errors import BadInput, SparError, first_line
+from spar.cost import safe_batch_size
+from spar.errors import BadInput, first_line
 from spar.policy import Mapping, Parts
-
-_DTYPES = {"tensor(float)": np.dtype(np.float32)} | {
-    f"tensor({name})": np.dtype(name)
-    for name in ("bool", "float16", "double", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
-}
+from spar.sampling import KEYS, with_keyed_randomness
+from spar.sandbox import Sandbox
+from spar.sessions import LocalSession, PolicyFault, Port, Session
 
 
-class PolicyFault(SparError):
-    """The graph raised an error."""
+def open_session(content: bytes, *, samples: bool = False) -> Session:
+    """In this process if the graph is sure to be cheap, and otherwise in a sandbox."""
+    try:
+        model = onnx.load_from_string(content)
+        rows = safe_batch_size(model)
+        content = with_keyed_randomness(model).SerializeToString() if samples else content
+    except Exception as error:
+        raise BadInput(f"it is not an ONNX model that spar can run ({first_line(error)})") from None
+    session = LocalSession(content, rows) if rows else Sandbox(content)
+    session.inputs.pop(KEYS, None)
+    return session
+
+
+class Rows(NamedTuple):
+    """All that a graph is fed, with a row for each observation."""
+
+    observations: Array
+    masks: Array | None
+    states: Array
+    keys: Array | None
+    """The source of the graph's own randomness, if it samples."""
+
+    def take(self, which: Array | slice) -> "Rows":
+        return Rows._make(None if column is None else column[which] for column in self)
 
 
 def split(rows: Array, parts: Parts) -> list[Array]:
@@ -25,45 +46,6 @@ def split(rows: Array, parts: Parts) -> list[Array]:
     for _, shape in parts:
         pieces.append(rows[:, start : (start := start + math.prod(shape))].reshape(len(rows), *shape))
     return pieces
-
-
-class Port(NamedTuple):
-    """One of a graph's inputs or outputs. None is a size that the graph leaves open."""
-
-    type: str
-    shape: tuple[int | None, ...]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        if self.type not in _DTYPES:
-            raise BadInput(f"it must take and give tensors of ordinary numbers, not {self.type}.")
-        return _DTYPES[self.type]
-
-    def sized(self, rows: int) -> tuple[int, ...]:
-        """The first open size is the batch, and any other is 1."""
-        sizes = iter([rows])
-        return tuple(next(sizes, 1) if size is None else size for size in self.shape)
-
-
-class Session:
-    """A graph on one thread."""
-
-    def __init__(self, content: bytes) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = 4  # its errors reach us as exceptions
-        try:
-            session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        except Exception as error:
-            raise BadInput(f"it is not an ONNX model that onnxruntime can load ({first_line(error)})") from None
-        self.run = session.run
-        self.inputs, self.outputs = (
-            {
-                node.name: Port(node.type, tuple(s if isinstance(s, int) and s > 0 else None for s in node.shape))
-                for node in nodes
-            }
-            for nodes in (session.get_inputs(), session.get_outputs())
-        )
 
 
 class Graph:
@@ -80,16 +62,17 @@ class Graph:
         self._states = {name: self._layout(session.inputs[name]) for name, _ in mapping.states}
         self.state_size = sum(math.prod(shape) for _, shape in self._states.values())
 
-    def run(self, observations: Array, masks: Array | None, states: Array) -> tuple[Array, Array]:
-        count, together = len(observations), self._mapping.batching == "batched"
+    def run(self, rows: Rows) -> tuple[Array, Array]:
+        count, together = len(rows.observations), self._mapping.batching == "batched"
         step = (self._frozen or count) if together else 1
         if count == step == (self._frozen or step):
-            return self._run(observations, masks, states)
+            return self._run(rows)
         results = []
         for start in range(0, count, step):
             wanted = min(step, count - start)
-            rows = start + np.arange(self._frozen or step) % wanted  # a frozen batch is filled with repeats
-            chunk = self._run(observations[rows], None if masks is None else masks[rows], states[rows])
+            chunk = self._run(
+                rows.take(start + np.arange(self._frozen or step) % wanted)
+            )  # repeats fill a frozen batch
             results.append([part[:wanted] for part in chunk])
         outputs, following = map(np.concatenate, zip(*results, strict=True))
         return outputs, following
@@ -110,22 +93,25 @@ class Graph:
         ]
         return np.concatenate(rows, axis=1, dtype=np.float32)
 
-    def _run(self, observations: Array, masks: Array | None, states: Array) -> tuple[Array, Array]:
-        count = len(observations)
+    def _run(self, rows: Rows) -> tuple[Array, Array]:
+        count = len(rows.observations)
         try:
-            outputs, *following = self.session.run(self._outputs, self._feeds(observations, masks, states))
-            states = self.gather(following, count) if following else states
-        except Exception as error:
-            raise PolicyFault(f"the graph failed ({first_line(error)})") from None
+            outputs, *following = self.session.run(self._outputs, self._feeds(*rows), count)
+            states = self.gather(following, count) if following else rows.states
+        except ValueError as error:
+            raise PolicyFault(f"its mask or its recurrent state has the wrong shape ({first_line(error)})") from None
         if self._mapping.batching == "unbatched":
             outputs = np.asarray(outputs)[None]
         if not isinstance(outputs, np.ndarray) or outputs.shape[:1] != (count,):
             raise PolicyFault(f"its output {self._mapping.output} does not have one row for each observation.")
         return outputs, states
 
-    def _feeds(self, observations: Array, masks: Array | None, states: Array) -> dict[str, Array]:
+    def _feeds(self, observations: Array, masks: Array | None, states: Array, keys: Array | None) -> dict[str, Array]:
         mapping, ports, count = self._mapping, self.session.inputs, len(observations)
-        if len(mapping.inputs) == len(self._parts):
+        if mapping.flattened:
+            pieces = dict(zip(dict(self._parts), split(observations, self._parts), strict=True))
+            feeds = {mapping.inputs[0]: np.hstack([pieces[name].reshape(count, -1) for name in mapping.flattened])}
+        elif len(mapping.inputs) == len(self._parts):
             parts = zip(mapping.inputs, split(observations, self._parts), strict=True)
             feeds = {name: np.ascontiguousarray(part, ports[name].dtype) for name, part in parts}
         else:
@@ -137,6 +123,8 @@ class Graph:
             feeds[mapping.mask] = np.ones(shape, dtype) if masks is None else masks.astype(dtype).reshape(shape)
         if self._states:
             feeds |= {name: state.reshape(ports[name].sized(count)) for name, state in self.spread(states).items()}
+        if keys is not None:
+            feeds[KEYS] = keys
         for name in self._idle:
             feeds[name] = np.zeros(ports[name].sized(count), ports[name].dtype)
         return feeds

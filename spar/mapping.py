@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import abc
 
 import numpy as np
 import onnx
 
 from spar.errors import BadInput
-from spar.inference import Port, Session
 from spar.policy import Mapping, Spaces
+from spar.sampling import bodies, draws_random_numbers
+from spar.sessions import Port, Session
 from spar.settings import PolicySettings
 
 _ACTION_NAMES = (
@@ -18,16 +19,17 @@ _ACTION_NAMES = (
     ("logits",),
     ("continuous_actions", "discrete_actions"),
 )
-"""By preference. Two in one group are a hybrid action, of which spar cannot choose half."""
+"""By preference."""
 _NOT_ACTIONS = re.compile(r"value|log_?prob|log_?std|entropy")
 _DIRECTIONS = re.compile(
     r"(?<![a-z])(ins?|outs?|input|output|next|new|prev|previous)(?![a-z])|(?<=^[hc])_?[0n]$|[^a-z0-9]"
 )
-_RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
 def find_mapping(content: bytes, session: Session, settings: PolicySettings, spaces: Spaces | None) -> Mapping:
     _require_named(session, settings)
+    if all(any(name.endswith(f"{kind}_actions") for name in session.outputs) for kind in ("continuous", "discrete")):
+        raise BadInput("its action has both continuous and discrete parts, which spar cannot serve.")
     model, ports = onnx.load_from_string(content), session.inputs
     states = settings.states or _namesakes(session)
     output = settings.output or _action(model, session, states)
@@ -35,13 +37,14 @@ def find_mapping(content: bytes, session: Session, settings: PolicySettings, spa
     if used & states.keys():
         used, samples = _upstream(model, output, *states.values())
     states = {source: target for source, target in states.items() if source in used}
-    mask = settings.mask or next((name for name in ports if re.search(r"action_?mask|^masks?$", name.lower())), None)
+    mask = settings.mask or _mask(session, output, used, settings, spaces)
     rest = [name for name in ports if name in used and name not in (mask, *states)]
     if strays := [name for name in rest if name not in settings.inputs] if settings.inputs else []:
         raise BadInput(f"its action depends on {', '.join(strays)}, which policy.inputs, mask and states leave out.")
     if not settings.inputs and len(rest) > 1:
         _require_no_state(session, rest, output)
-    inputs = settings.inputs or _ordered(rest or [name for name in ports if name != mask][:1], spaces)
+    observing = list(settings.inputs) or rest or [name for name in ports if name != mask][:1]
+    inputs = _ordered(observing, spaces, stated=bool(settings.inputs))
     if not inputs:
         raise BadInput("it has no input for the observation.")
     dtype = np.result_type(*(ports[name].dtype for name in inputs))
@@ -53,17 +56,34 @@ def find_mapping(content: bytes, session: Session, settings: PolicySettings, spa
         states=tuple(states.items()),
         batching="unbatched" if _lacks_a_batch(ports[inputs[0]], spaces) else "batched",
         samples=samples,
+        flattened=_flattened(settings.parts, spaces) if spaces and len(inputs) == 1 < len(spaces.parts) else (),
     )
 
 
-def _unclear(what: str, **guesses: object) -> BadInput:
+def is_mask_name(name: str) -> bool:
+    return bool(re.search(r"action_?mask|^masks?$", name.lower()))
+
+
+def _mask(session: Session, output: str, used: set[str], settings: PolicySettings, spaces: Spaces | None) -> str | None:
+    """A mask says that actions are discrete, so one that the action ignores counts only where that is known anyway."""
+    discrete = "logit" in output.lower() or session.outputs[output].dtype.kind in "iu" or (spaces and spaces.choices)
+    masks = (name for name in session.inputs if is_mask_name(name) and name not in settings.inputs)
+    return next((name for name in masks if discrete or name in used), None)
+
+
+def _unclear(what: str, *choices: abc.Mapping[str, object], usual: bool = False) -> BadInput:
+    """Each choice is shown as a comment, so that pasting the lines decides nothing, unless the first is `usual`."""
     error = BadInput(
         f"it is not plain {what}. Say so in spar.toml, which `spar init` reads if it is there and "
-        f"`spar certify` takes with --settings. For example:"
+        f"`spar certify` takes with --settings. Keep one of these choices, without a # before it:"
     )
     error.add_note("[policy]")
-    for name, guess in guesses.items():
-        error.add_note(f"{name} = {json.dumps(guess, separators=(', ', ' = '), ensure_ascii=False)}")
+    for at, choice in enumerate(choices):
+        if at:
+            error.add_note("## or")
+        for name, value in choice.items():
+            line = f"{name} = {json.dumps(value, separators=(', ', ' = '), ensure_ascii=False)}"
+            error.add_note(line if usual and not at else f"# {line}")
     return error
 
 
@@ -100,7 +120,8 @@ def _action(model: onnx.ModelProto, session: Session, states: dict[str, str]) ->
         if not _NOT_ACTIONS.search(name.lower()) and _upstream(model, name)[0] & {*session.inputs}
     ]
     if len(found) != 1:
-        raise _unclear(f"which output is the action: {', '.join(names)}", output=(found or [*session.outputs])[0])
+        choices = [{"output": name} for name in found or session.outputs]
+        raise _unclear(f"which output is the action: {', '.join(names)}", *choices)
     return found[0]
 
 
@@ -113,19 +134,46 @@ def _require_no_state(session: Session, inputs: list[str], action: str) -> None:
             states[name] = free.pop(free.index(fitting[0]))
     if states:
         rest = [name for name in inputs if name not in states]
-        raise _unclear(f"whether {', '.join(states)} is recurrent state or observation", inputs=rest, states=states)
+        choices = {"inputs": rest, "states": states}, {"inputs": inputs}
+        raise _unclear(f"whether {', '.join(states)} is recurrent state or observation", *choices, usual=True)
 
 
-def _ordered(inputs: list[str], spaces: Spaces | None) -> tuple[str, ...]:
-    """One input for each part of the task's observation, or with no parts known, all of them by name."""
+def _ordered(inputs: list[str], spaces: Spaces | None, stated: bool) -> tuple[str, ...]:
+    """The input for each part of the task's observation. Names decide wherever they match."""
     keys = [key for key, _ in spaces.parts] if spaces else []
     if len(inputs) <= 1 or not keys:
-        return tuple(sorted(inputs))
+        if spaces and not stated and inputs != sorted(inputs):
+            orders = {"inputs": inputs}, {"inputs": sorted(inputs)}
+            raise _unclear("in which order its inputs take the task's flat observation", *orders)
+        return tuple(inputs if stated else sorted(inputs))
     matches = [[key] if key in inputs else [name for name in inputs if name.endswith(key)] for key in keys]
     ordered = [names[0] for names in matches if len(names) == 1]
-    if sorted(ordered) != sorted(inputs):
-        raise _unclear(f"which inputs take the observation's {', '.join(keys)}, in that order", inputs=inputs)
-    return tuple(ordered)
+    if sorted(ordered) == sorted(inputs):
+        return tuple(ordered)
+    if stated and all(len(names) != 1 or names[0] == name for names, name in zip(matches, inputs, strict=False)):
+        return tuple(inputs)
+    raise _unclear(
+        f"which of its inputs, {', '.join(inputs)}, takes each part of the observation",
+        {
+            "inputs": [
+                names[0] if len(names) == 1 else f"THE INPUT FOR {k}" for k, names in zip(keys, matches, strict=True)
+            ]
+        },
+    )
+
+
+def _flattened(stated: tuple[str, ...], spaces: Spaces) -> tuple[str, ...]:
+    """The order in which one flat input takes the parts, or nothing if that is their own."""
+    own = tuple(key for key, _ in spaces.parts)
+    gymnasiums = tuple(key for key in spaces.gymnasium_order if key in own)
+    if stated and sorted(stated) != sorted(own):
+        raise BadInput(f"policy.parts must name each part of the observation once: {', '.join(own)}.")
+    if not stated and gymnasiums not in ((), own):
+        what = (
+            "in which order its one input takes the observation's parts. Gymnasium's FlattenObservation has the first"
+        )
+        raise _unclear(what, {"parts": gymnasiums}, {"parts": own}, usual=True)
+    return () if stated == own else stated
 
 
 def _lacks_a_batch(port: Port, spaces: Spaces | None) -> bool:
@@ -138,10 +186,10 @@ def _upstream(model: onnx.ModelProto, *outputs: str) -> tuple[set[str], bool]:
     """The names that these outputs depend on, and whether chance has a part in them."""
     functions = {function.name: function for function in model.functions}
 
-    def within(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    def within(node: onnx.NodeProto) -> abc.Iterator[onnx.NodeProto]:
         yield node
         called = [functions[node.op_type]] if node.op_type in functions else []
-        for body in (*called, *(attribute.g for attribute in node.attribute)):
+        for body in (*called, *bodies(node)):
             for inner in body.node:
                 yield from within(inner)
 
@@ -149,8 +197,7 @@ def _upstream(model: onnx.ModelProto, *outputs: str) -> tuple[set[str], bool]:
     seen, waiting, samples = set(outputs), list(outputs), False
     while waiting:
         for node in within(producers[name]) if (name := waiting.pop()) in producers else ():
-            training_dropout = node.op_type == "Dropout" and len(node.input) == 3
-            samples |= node.op_type.startswith(_RANDOM) or training_dropout
+            samples |= draws_random_numbers(node)
             waiting += set(node.input) - seen
             seen.update(node.input)
     return seen, samples

@@ -9,10 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
+from pydantic import Field
+
 from spar.errors import BadInput
 from spar.files import write_durably
 from spar.record import Record
-from spar.settings import ExplorationKind
+from spar.settings import ExplorationKind, PolicySettings
 from spar.store import Store
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,17 @@ class Spaces(Record):
     """The number of actions, if they are discrete."""
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
+    gymnasium_order: tuple[str, ...] = Field((), exclude=True)
+    """The order in which Gymnasium flattens the parts. Only a simulator's spaces have it, and it is never stored."""
+
+    def ordered_for(self, settings: PolicySettings) -> Self:
+        """A first policy's `parts` or `inputs` set the order of the parts in the workspace's vectors."""
+        return self.in_order(settings.parts or settings.inputs)
+
+    def in_order(self, names: tuple[str, ...]) -> Self:
+        """With its parts in this order, if these are their names."""
+        shapes = dict(self.parts)
+        return self.replace(parts=tuple((n, shapes[n]) for n in names)) if sorted(names) == sorted(shapes) else self
 
 
 class Mapping(Record):
@@ -47,6 +60,8 @@ class Mapping(Record):
     batching: Literal["batched", "row_by_row", "unbatched"] = "batched"
     samples: bool = False
     """Whether the graph itself draws random numbers for its action."""
+    flattened: tuple[str, ...] = ()
+    """The order in which its one input takes the observation's parts, if that is not their order in `Spaces`."""
 
 
 class Spec(Mapping):
@@ -83,11 +98,11 @@ class Policy:
         write_durably(folder / "policy.json", self.spec.model_dump_json(indent=2).encode())
 
     @classmethod
-    def load(cls, folder: Path, digest: str) -> Self:
+    def load(cls, folder: Path, digest: str, graph: str = "policy.onnx") -> Self:
         """The policy that `save` wrote, provided that it is still the one with this digest."""
         try:
             spec = Spec.model_validate_json((folder / "policy.json").read_bytes())
-            policy = cls((folder / "policy.onnx").read_bytes(), spec)
+            policy = cls((folder / graph).read_bytes(), spec)
         except (OSError, ValueError):
             raise BadInput(f"The policy in {folder} is missing or unreadable.") from None
         if policy.digest != digest:

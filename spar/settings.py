@@ -26,7 +26,9 @@ class PolicySettings(Record):
     output: str | None = None
     """The graph's output that holds the action, where it has several."""
     inputs: tuple[str, ...] = ()
-    """The graph's inputs that take the observation, in the order of its parts."""
+    """The graph's inputs that take the observation. Each takes the part of the same name, or else in this order."""
+    parts: tuple[str, ...] = ()
+    """For a graph with one flat input: the order in which it takes the parts of a `Dict` observation."""
     mask: str | None = None
     """The graph's input that takes the action mask."""
     states: dict[str, str] = {}
@@ -165,6 +167,13 @@ class StorageSettings(Record):
     retention_days: float | None = Field(None, gt=0)
     """Experience that is older is deleted, unless an open trial needs it. Unset, all is kept."""
 
+    @field_validator("files")
+    @classmethod
+    def _folder_or_bucket(cls, files: str | None) -> str | None:
+        if files and "://" in files and not files.startswith("s3://"):
+            raise ValueError("it must be a folder, or s3://BUCKET/PREFIX")
+        return files
+
 
 class ServerSettings(Record):
     """The policy server."""
@@ -253,7 +262,11 @@ class Settings(Record):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        layer = from_file(path)
+        return cls.parsed(path.read_bytes(), path)
+
+    @classmethod
+    def parsed(cls, content: bytes, path: Path) -> Self:
+        layer = _from_text(content, path)
         try:
             return cls.layered(layer, from_environment())
         except BadInput as error:
@@ -322,8 +335,12 @@ class _Environment(Settings, BaseSettings):
 
 
 def from_file(path: Path) -> dict[str, Any]:
+    return _from_text(path.read_bytes(), path)
+
+
+def _from_text(content: bytes, path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(content.decode("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise BadInput(f"Bad setting in {path}: {error}") from None
 

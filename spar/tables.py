@@ -35,6 +35,8 @@ class Table:
     columns: dict[str, dict[str, Cells]]
     """For each role, the file's own columns that fill it."""
     decimal_comma: bool = False
+    unread: tuple[str, ...] = ()
+    """The file's other columns."""
 
     def __len__(self) -> int:
         return next(len(cells) for own in self.columns.values() for cells in own.values())
@@ -52,6 +54,10 @@ class Table:
                 f"{self.path}: each {role} must have the shape {list(shape)}, and has {values[0].size} numbers."
             )
         return values if shape is None else values.reshape(len(values), *shape)
+
+    def layout(self, role: str) -> tuple[tuple[str, int], ...]:
+        """The name and width of each column that `arrays` joins."""
+        return tuple((name, _width(cells[0])) for name, cells in self.columns[role].items())
 
     def labels(self, role: str) -> list[str | None]:
         cells = self._only(role)[1]
@@ -121,7 +127,10 @@ class _Wanted:
     def found(self, header: list[str]) -> dict[str, list[int]]:
         names = list(map(_plain, header))
         places = {role: self._places(role, names) for role in (*self.required, *self.optional)}
-        return {role: own for role, own in places.items() if own}
+        # A column that the user has mapped does not also take the role that its name suggests, unless that is required.
+        taken = {at for role in self.mapping for at in places.get(role, ())}
+        stated = {*self.mapping, *self.required}
+        return {role: own for role, own in places.items() if own and (role in stated or taken.isdisjoint(own))}
 
     def places(self, header: list[str]) -> dict[str, list[int]]:
         places, names = self.found(header), list(map(_plain, header))
@@ -200,6 +209,10 @@ def as_array(column: Any) -> Array:
     return np.fromiter(column.to_pylist(), object, len(column))
 
 
+def _width(cell: Any) -> int:
+    return int(np.size(orjson.loads(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell))
+
+
 def _plain(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
@@ -215,7 +228,14 @@ def _read_typed(path: Path, wanted: _Wanted) -> Table:
         array = as_array(typed.column(place).combine_chunks())
         return array.tolist() if array.dtype == object else array
 
-    return Table(path, {role: {header[at]: cells(at) for at in own} for role, own in wanted.places(header).items()})
+    places = wanted.places(header)
+    columns = {role: {header[at]: cells(at) for at in own} for role, own in places.items()}
+    return Table(path, columns, unread=_unread(header, places))
+
+
+def _unread(header: list[str], places: dict[str, list[int]]) -> tuple[str, ...]:
+    read = {at for own in places.values() for at in own}
+    return tuple(name.strip() for at, name in enumerate(header) if at not in read and name.strip())
 
 
 def _read_csv(path: Path, wanted: _Wanted) -> Table:
@@ -244,4 +264,4 @@ def _read_csv(path: Path, wanted: _Wanted) -> Table:
     columns: dict[str, dict[str, Cells]] = {
         role: {header[at].strip(): [row[at] for row in rows] for at in own} for role, own in places.items()
     }
-    return Table(path, columns, delimiter != ",")
+    return Table(path, columns, delimiter != ",", _unread(header, places))

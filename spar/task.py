@@ -98,6 +98,16 @@ class Requirements(Record):
             raise ValueError("bad_event and bad_event_rate go together")
         return self
 
+    @property
+    def unobservable_live(self) -> str | None:
+        """Why live episodes cannot show these requirements, if they cannot."""
+        if self.bad_event in (None, "terminated"):
+            return None
+        return (
+            f"Live episodes cannot report the bad event {self.bad_event!r}, so they cannot certify its rate. Certify "
+            'in a simulator, or have clients end such episodes as terminated and set bad_event = "terminated".'
+        )
+
 
 class Terms(Record):
     """All that a certificate speaks of, besides its policy and its floor."""

@@ -2,55 +2,94 @@
 
 import logging
 import os
+import socket
+import sys
+import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any, Literal
 
 from spar.background import repeating
-from spar.errors import BadInput
+from spar.errors import BadInput, first_line
 
 log = logging.getLogger(__name__)
 Signal = Literal["traces", "metrics", "logs"]
 Families = Callable[[], Iterable[Any]]
 """Gives metrics as `prometheus_client` holds them."""
+_PLUGINS = {"OTEL_PROPAGATORS": "opentelemetry_propagator"} | {
+    f"OTEL_PYTHON_{kind.upper()}_PROVIDER": f"opentelemetry_{kind}_provider" for kind in ("tracer", "meter", "logger")
+}
 
 
-def exporter(signal: Signal) -> Any:
-    """None unless the variables ask for one."""
+@contextmanager
+def optional(what: str) -> Iterator[None]:
+    """Whatever is wrong with telemetry, spar's own work goes on."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s is off, because of the OTEL_ variables: %s", what, first_line(error))
 
-    def otlp(name: str) -> str | None:
-        return os.getenv(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}")
 
-    name = os.getenv(f"OTEL_{signal.upper()}_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none")
-    if name == "none" or os.getenv("OTEL_SDK_DISABLED", "").lower() == "true":
-        return None
+def drop_missing_plugins() -> None:
+    """Importing OpenTelemetry, as FastAPI does, fails if a variable names a plug-in that is not installed."""
+    for variable, group in _PLUGINS.items():
+        if variable in os.environ:
+            from importlib.metadata import entry_points
+
+            asked = {name.strip().lower() for name in os.environ.pop(variable).split(",")}
+            known = asked & (entry_points(group=group).names | ({"none"} if variable == "OTEL_PROPAGATORS" else set()))
+            for name in asked - known - {""}:
+                log.warning("%s names %s, which is not installed, so that is left out.", variable, name)
+            if known:
+                os.environ[variable] = ",".join(sorted(known))
+
+
+def exporters(signal: Signal) -> list[Any]:
+    """Those that the variables ask for. One that cannot be made is left out, with a warning."""
+
+    def otlp(name: str) -> str:
+        return os.getenv(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}", "")
+
+    asked = os.getenv(f"OTEL_{signal.upper()}_EXPORTER", "").strip() or ("otlp" if otlp("ENDPOINT") else "")
+    names = {name.strip() for name in asked.lower().split(",")} - {"", "none", "prometheus"}  # /metrics is always there
+    if not names or os.getenv("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return []
     from importlib.metadata import entry_points
 
-    if name == "otlp":
-        name = "otlp_proto_grpc" if otlp("PROTOCOL") == "grpc" else "otlp_proto_http"
-    for found in entry_points(group=f"opentelemetry_{signal}_exporter", name=name):
-        return found.load()()
-    raise BadInput(f"The OTEL_ variables ask for the {signal} exporter {name}, which is not installed.")
+    made = []
+    for name in sorted(names):
+        if name == "otlp":
+            name = "otlp_proto_grpc" if otlp("PROTOCOL").strip().lower() == "grpc" else "otlp_proto_http"
+        with optional(f"The {signal} exporter {name}"):
+            if not (found := list(entry_points(group=f"opentelemetry_{signal}_exporter", name=name))):
+                raise BadInput("it is not installed.")
+            made.append(found[0].load()(**{"out": sys.stderr} if name == "console" else {}))
+    return made
 
 
 def resource(role: str) -> Any:
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-    ours = {"service.name": "spar", "service.instance.id": f"{os.uname().nodename}-{os.getpid()}", "spar.role": role}
+    ours = {"service.name": "spar", "service.instance.id": f"{socket.gethostname()}-{os.getpid()}", "spar.role": role}
     return Resource.create(ours).merge(OTELResourceDetector().detect())
 
 
 def log_handlers(role: str) -> list[logging.Handler]:
-    if (target := exporter("logs")) is None:
-        return []
+    with optional("The export of logs"):
+        return [_log_handler(role, targets)] if (targets := exporters("logs")) else []
+    return []
+
+
+def _log_handler(role: str, targets: list[Any]) -> logging.Handler:
     from opentelemetry._logs import SeverityNumber
     from opentelemetry.sdk._logs import LoggerProvider
     from opentelemetry.sdk._logs.export import BatchLogRecordProcessor
 
     provider = LoggerProvider(resource(role))
-    provider.add_log_record_processor(BatchLogRecordProcessor(target))
+    for target in targets:
+        provider.add_log_record_processor(BatchLogRecordProcessor(target))
 
     class Exporting(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -62,7 +101,7 @@ def log_handlers(role: str) -> list[logging.Handler]:
                 attributes=getattr(record, "fields", None),
             )
 
-    return [Exporting()]
+    return Exporting()
 
 
 def prometheus_text(families: Families) -> bytes:
@@ -75,8 +114,12 @@ def prometheus_text(families: Families) -> bytes:
 
 def exporting_metrics(role: str, families: Families) -> AbstractContextManager[None]:
     """Push what `/metrics` shows, at intervals and on leaving."""
-    if (target := exporter("metrics")) is None:
-        return nullcontext()
+    with optional("The export of metrics"):
+        return _pushing(role, families, targets) if (targets := exporters("metrics")) else nullcontext()
+    return nullcontext()
+
+
+def _pushing(role: str, families: Families, targets: list[Any]) -> AbstractContextManager[None]:
     from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics, ScopeMetrics
     from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
@@ -86,11 +129,15 @@ def exporting_metrics(role: str, families: Families) -> AbstractContextManager[N
         try:
             metrics = [_as_otlp(family, began) for family in families() if family.samples]
             scoped = ScopeMetrics(InstrumentationScope("spar"), metrics, "")
-            target.export(MetricsData([ResourceMetrics(source, [scoped], "")]))
+            for target in targets:
+                target.export(MetricsData([ResourceMetrics(source, [scoped], "")]))
         except Exception as error:
             log.warning("Metrics were not exported: %s", error)
 
-    return repeating(push, float(os.getenv("OTEL_METRIC_EXPORT_INTERVAL") or 60_000) / 1000, patience=3)
+    seconds = float(os.getenv("OTEL_METRIC_EXPORT_INTERVAL") or 60_000) / 1000
+    if not 0 < seconds < threading.TIMEOUT_MAX:
+        raise BadInput("OTEL_METRIC_EXPORT_INTERVAL must be a positive number of milliseconds.")
+    return repeating(push, seconds, patience=3)
 
 
 def _as_otlp(family: Any, began: int) -> Any:

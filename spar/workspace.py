@@ -1,5 +1,6 @@
 """A workspace: the folder with `spar.toml`, and where its state lies."""
 
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,27 +9,40 @@ from spar.errors import BadInput
 from spar.ledger import Ledger
 from spar.policy import Policy, PolicyStore
 from spar.settings import Settings
+from spar.settings_file import LAST_GOOD_FILE, SETTINGS_FILE, SettingsFile
 from spar.store import Store
 
 if TYPE_CHECKING:
     from spar.datasets import Dataset
     from spar.experience import ExperienceReader
 
-SETTINGS_FILE = "spar.toml"
+log = logging.getLogger(__name__)
 LEDGER_FILE = "ledger.db"
 
 
 class Workspace:
-    def __init__(self, folder: Path, settings: Settings | None = None) -> None:
+    def __init__(self, folder: Path, settings: Settings | None = None, *, rescue: bool = False) -> None:
+        """With `rescue`, it opens even if it has no good settings: enough to show its status and to roll back."""
         self.folder = folder = folder.resolve()
-        if settings is None and not (folder / SETTINGS_FILE).is_file():
+        self.file = SettingsFile(folder)
+        self.without_settings: str | None = None
+        """Why its settings are only defaults, if they are."""
+        if settings is None and not any(
+            (folder / name).is_file() for name in (SETTINGS_FILE, LAST_GOOD_FILE, LEDGER_FILE)
+        ):
             raise BadInput(f"{folder} is not a workspace. Make one with `spar init`, or name one with --dir.")
-        self.settings = settings or Settings.read(folder / SETTINGS_FILE)
+        try:
+            self.settings = settings or self.file.read()
+        except BadInput as error:
+            if not rescue:
+                raise
+            self.settings, self.without_settings = self.file.storage_alone(), str(error)
+            log.warning("%s", error)
+            if floor := self.ledger.state().floor:
+                self.settings = self.settings.replace(task=floor.terms.task, requirements=floor.terms.requirements)
         files = self.settings.storage.files
         self.shared = files is not None
         """Whether policies and experience lie elsewhere, so that this machine holds only copies."""
-        if files and "://" in files and not files.startswith("s3://"):
-            raise BadInput("storage.files must be a folder, or s3://BUCKET/PREFIX.")
         self.store = Store(files if files and files.startswith("s3://") else folder / (files or ""))
         self.policies = PolicyStore(folder / "policies", self.store)
         self.experience = folder / ("mirror" if self.shared else "experience")
@@ -73,7 +87,8 @@ class Workspace:
         from spar.experience import ExperienceReader
         from spar.experience.sharing import Mirror
 
-        mirror = Mirror(self.store, self.experience, self.settings.storage.lag_seconds, since) if self.shared else None
+        lag, earliest = self.settings.storage.lag_seconds, since - self.settings.server.reward_window
+        mirror = Mirror(self.store, self.experience, lag, earliest) if self.shared else None
         return ExperienceReader(
             self.experience,
             self.settings.server,
@@ -93,4 +108,4 @@ class Workspace:
         return starts[-segments] if len(starts) > segments else 0.0
 
     def reload(self) -> None:
-        self.settings = Settings.read(self.folder / SETTINGS_FILE)
+        self.settings = self.file.read()

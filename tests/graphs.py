@@ -45,3 +45,25 @@ def slow(size=700, products=8):
         f"shape = Constant<value_ints = [{size}, {size}]>() zero = Sub(obs, obs) m0 = Expand(zero, shape) {chain} "
         f"nothing = ReduceSum(m{products}) action = Add(obs, nothing)",
     )
+
+
+def looping(over=1.5, gain=1.0):
+    """`gain` times the observation, but only after a loop that never ends if any observation is over a limit."""
+    return graph(
+        "(float[N, 1] obs) => (float[N, 1] action)",
+        f"""limit = Constant<value_float = {over}>() largest = ReduceMax<keepdims = 0>(obs) go = Greater(largest, limit)
+        same = Loop<body = body (int64 i, bool going, float[N, 1] x) => (bool on, float[N, 1] y) {{
+            on = Identity(going) y = Identity(x)
+        }}>("", go, obs)
+        gain = Constant<value_float = {gain}>() action = Mul(same, gain)""",
+    )
+
+
+def greedy(over=1.5):
+    """The identity, but it first fills 16 GB of memory if any observation is over a limit."""
+    return graph(
+        "(float[N, 1] obs) => (float[N, 1] action)",
+        f"""limit = Constant<value_float = {over}>() largest = ReduceMax<keepdims = 0>(obs) go = Greater(largest, limit)
+        count = Cast<to = 7>(go) many = Constant<value_ints = [4000000000]>() size = Mul(count, many)
+        zeros = ConstantOfShape(size) nothing = ReduceSum(zeros) action = Add(obs, nothing)""",
+    )

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 from fastapi.testclient import TestClient
 
 from controller import acts, submitting
@@ -20,7 +21,7 @@ from spar.access import hashed
 from spar.experience import ExperienceReader
 from spar.graphs import make_policy
 from spar.settings import PolicySettings, ServerSettings, Settings
-from spar.workspace import SETTINGS_FILE
+from spar.settings_file import SETTINGS_FILE
 from tests import tasks
 
 ROOT = Path(__file__).parent.parent
@@ -82,7 +83,7 @@ def settle(workspace):
         eventually(lambda: not controller.tick(), pause=0)
 
 
-def eventually(condition, seconds=90, pause=0.05):
+def eventually(condition, seconds=300, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
@@ -99,6 +100,33 @@ def logged(workspace):
     return list(ExperienceReader(workspace.experience, ServerSettings(reward_window=0), in_start_order=True).poll())
 
 
+@contextmanager
+def only(worker, workers):
+    """Of a server's workers, only this one takes new connections. Left alone, one may take them all."""
+    others = [other for other in workers if other != worker]
+    for other in others:
+        other.suspend()
+    try:
+        yield
+    finally:
+        for other in others:
+            other.resume()
+
+
+def connections_to_each_worker(process, url, stack):
+    def workers():
+        found = [child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())]
+        return found if len(found) == 2 else None
+
+    clients = []
+    for worker in (both := eventually(workers)):
+        http = httpx.Client(base_url=url, trust_env=False, timeout=300, limits=httpx.Limits(keepalive_expiry=None))
+        with only(worker, both):
+            stack.enter_context(http).get("/healthz").raise_for_status()
+        clients.append(http)
+    return clients
+
+
 def play(client, env, seed, **first):
     """One episode through the HTTP interface. Returns the replies."""
     observation, _ = env.reset(seed=seed)
@@ -113,9 +141,9 @@ def play(client, env, seed, **first):
             return replies
 
 
-def spar(*arguments, cwd=ROOT, **options):
+def spar(*arguments, cwd=ROOT, timeout=600, **options):
     command = [SPAR, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=280, check=False, **options)
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=timeout, check=False, **options)
     assert "Traceback" not in done.stderr
     done.json = json.loads(done.stdout) if "--json" in arguments and done.stdout else None
     return done

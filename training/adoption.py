@@ -4,15 +4,14 @@ import numpy as np
 import torch
 from torch.nn.functional import mse_loss
 
-from spar.errors import BadInput
+from spar.errors import BadInput, first_line
 from spar.graphs import make_policy
 from spar.policy import Policy
 from spar.runner import Runner
 from spar.settings import PolicySettings
-from training.actor import Actor, ExportMismatch
+from training.actor import Actor
 from training.adam import Adam
-from training.blank import blank_graph
-from training.lifting import CannotLift
+from training.blank import beyond_the_data, blank_graph
 from training.replay import Replay
 
 DISTILLATION_UPDATES = 10_000
@@ -27,11 +26,12 @@ def require_trainable(policy: Policy) -> None:
 def adopt(policy: Policy, replay: Replay, hidden_size: int) -> tuple[Policy, str]:
     """A policy whose graph can be trained, and how it was come by."""
     try:
-        Actor(policy).check(policy, replay.observations(256))
-        return policy, "lifted from its graph"
-    except (CannotLift, ExportMismatch, RuntimeError) as error:  # torch raises the last for shapes that do not fit
+        (actor := Actor(freed := beyond_the_data(policy))).export(observations := replay.observations(256))
+        actor.check(freed, observations)
+        return freed, "lifted from its graph"
+    except Exception as error:  # whatever another tool's graph holds, it can still be imitated
         student, distance = _distilled(policy, replay, hidden_size)
-        return student, f"distilled to within {distance:.2g} of the action range, because {error}"
+        return student, f"distilled to within {distance:.2g} of the action range, because {first_line(error)}"
 
 
 def _distilled(teacher: Policy, replay: Replay, hidden_size: int) -> tuple[Policy, float]:

@@ -7,7 +7,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from spar.arrays import Array
-from spar.policy import Spaces
+from spar.policy import Policy, Spaces
+
+_DATA_LIMITS = "spar.least_in_data", "spar.most_in_data"
 
 
 def blank_graph(spaces: Spaces, mean: Array, deviation: Array, hidden_size: int, rng: np.random.Generator) -> bytes:
@@ -44,3 +46,28 @@ def blank_graph(spaces: Spaces, mean: Array, deviation: Array, hidden_size: int,
     graph = helper.make_graph(nodes, "policy", [first], [last], initializers)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9, producer_name="spar")
     return bytes(model.SerializeToString())
+
+
+def within_the_data(policy: Policy, low: Array, high: Array) -> Policy:
+    """A blank graph's policy, with its actions cut to the least and the most that the data set has."""
+    model, shape = onnx.load_from_string(policy.graph), policy.spec.spaces.action_shape
+    graph, (least, most) = model.graph, _DATA_LIMITS
+    graph.node[-1].output[0] = "unlimited"
+    graph.node.append(helper.make_node("Max", ["unlimited", least], ["raised"]))
+    graph.node.append(helper.make_node("Min", ["raised", most], [policy.spec.output]))
+    for name, limit in zip(_DATA_LIMITS, (low, high), strict=True):
+        graph.initializer.append(numpy_helper.from_array(limit.astype(np.float32).reshape(shape), name))
+    return Policy(model.SerializeToString(), policy.spec)
+
+
+def beyond_the_data(policy: Policy) -> Policy:
+    """With any such cut widened to the action limits. Candidates must be certified, so they may go further."""
+    model, spaces = onnx.load_from_string(policy.graph), policy.spec.spaces
+    limits = dict(zip(_DATA_LIMITS, (spaces.low, spaces.high), strict=True))
+    if not (cuts := [tensor for tensor in model.graph.initializer if limits.get(tensor.name)]):
+        return policy
+    for tensor in cuts:
+        tensor.CopyFrom(
+            numpy_helper.from_array(np.array(limits[tensor.name], np.float32).reshape(tensor.dims), tensor.name)
+        )
+    return Policy(model.SerializeToString(), policy.spec)

@@ -12,8 +12,8 @@ from spar.datasets import read_dataset, write_d4rl
 from spar.episodes import Episode
 from spar.errors import SimulatorFault
 from spar.policy import Policy, Spaces
+from spar.rollouts import Player, Simulators
 from spar.runner import Runner
-from spar.simulator import Player, Simulators
 from spar.workspace import Workspace
 from training.actor import action_scale
 from training.recipes import Recipe
@@ -44,8 +44,7 @@ class Feed:
         self._experience = workspace.reader(horizon=1 if one_step else None, in_start_order=False)
         self._worst_reward = (task.reward_range or (task.return_range if one_step else None) or [np.nan])[0]
         if dataset := workspace.dataset():
-            dataset.check_fit(spaces)
-            for episode in dataset.episodes:
+            for episode in dataset.fitted(spaces, ordered=bool(settings.policy.inputs)).episodes:
                 replay.add(episode, recent=False)
         for steps, path in self._saved():
             self.simulator_steps = steps

@@ -11,7 +11,7 @@ from training.actor import Actor
 from training.adam import Adam, flatten
 from training.critics import Critics
 from training.devices import Captures
-from training.objectives import OBJECTIVES, Networks
+from training.objectives import OBJECTIVES, Networks, advantage_weighted_loss
 from training.recipes import Recipe
 from training.replay import Replay
 
@@ -109,6 +109,8 @@ class Learner:
                 self._actor_adam.descend(
                     ((self.actor(observations[turn]) - anchors[turn]) / self.actor.scale).square().mean()
                 )
+            elif turn in actor_turns and phase is Phase.PRETRAIN and self.actor.discrete:
+                self._actor_adam.descend(advantage_weighted_loss(networks, observations[turn], actions[turn]))
             elif turn in actor_turns:
                 self._actor_adam.descend(objective.actor_loss(networks, observations[turn], anchors[turn], weight))
         for target, adam in zip(self._target_weights, (self._critic_adam, self._actor_adam), strict=True):

@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
-from onnx import numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional
 
 from spar.arrays import Array
+from spar.editing import attributes_of, constants_of
 from spar.errors import SparError
+from spar.inference import split
 from spar.policy import Policy
 
 Stage = Callable[[Tensor], Tensor]
@@ -87,17 +89,23 @@ def clip(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
 def lift(policy: Policy, device: torch.device) -> list[Stage]:
     graph = onnx.load_from_string(policy.graph).graph
     uses = Counter(name for node in graph.node for name in node.input)
-    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants = constants_of(graph)
     # Export writes a weight back under its name, so one that is used twice cannot train.
-    weights = {name for name, tensor in constants.items() if uses[name] == 1 and tensor.data_type == tensor.FLOAT}
-    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    weights = {t.name for t in graph.initializer if uses[t.name] == 1 and t.data_type == t.FLOAT}
 
     stages: list[Stage] = []
+    if order := policy.spec.flattened:
+        parts = policy.spec.spaces.parts
+        cells = dict(
+            zip(dict(parts), split(np.arange(policy.spec.spaces.observation_shape[0])[None], parts), strict=True)
+        )
+        columns = torch.tensor(np.concatenate([cells[name].ravel() for name in order]), device=device)
+        stages.append(lambda x: x[:, columns])
     for node, names in _chain(graph, policy, set(constants)):
         if node.op_type in _RESHAPES:
             continue
-        operands = [torch.tensor(numpy_helper.to_array(constants[name]), device=device).float() for name in names]
-        attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+        operands = [torch.tensor(constants[name], device=device).float() for name in names]
+        attributes = attributes_of(node)
         last = stages[-1] if stages else None
         if node.op_type in ("Gemm", "MatMul") and weights.issuperset(names):
             layer = Layer(names[0], operands[0], transposed=bool(attributes.get("transB")))

@@ -1,5 +1,6 @@
 """Exporting a Stable-Baselines3 model, with its normaliser and its scaling of actions."""
 
+import warnings
 from collections.abc import Mapping
 from copy import deepcopy
 from os import PathLike
@@ -21,11 +22,12 @@ _EXAMPLES = 64
 def export_sb3(model: Any, path: str | PathLike[str], *, normaliser: Any = None, observation_space: Any = None) -> Path:
     """What `model.predict(observation, deterministic=True)` does, on raw observations.
 
-    `normaliser` is its `VecNormalize`, which a model that was loaded from a file does not bring along.
+    `normaliser` is its `VecNormalize`, which a model that was loaded from a file does not bring along. False says
+    that it had none.
     `observation_space` is the simulator's, for images whose channels come last there.
     """
-    normaliser = normaliser or model.get_vec_normalize_env()
-    if normaliser is None and model._last_original_obs is not None:
+    normaliser = model.get_vec_normalize_env() if normaliser is None else normaliser
+    if normaliser is None and _was_normalised(model):
         raise BadInput("This model was trained with VecNormalize. Pass that as `normaliser`.")
     if hasattr(model.policy, "lstm_actor") or not isinstance(model.action_space, spaces.Box | spaces.Discrete):
         raise BadInput("export_sb3 takes a model with no recurrent state, and a Box or Discrete action.")
@@ -52,6 +54,30 @@ def export_sb3(model: Any, path: str | PathLike[str], *, normaliser: Any = None,
         return export(network, batch, Path(path), "logits" if network.scores else "action", original)
     finally:
         model.policy.set_training_mode(training)
+
+
+def _was_normalised(model: Any) -> bool:
+    """An off-policy model keeps an "original" observation either way: with no normaliser, the one before the last."""
+    original, last = model._last_original_obs, model._last_obs
+    if original is None or not hasattr(model, "replay_buffer"):
+        return original is not None
+    if last is not None:
+        named = isinstance(model.observation_space, spaces.Dict)
+        for name, space in model.observation_space.items() if named else [(None, model.observation_space)]:
+            seen, raw = (np.asarray(rows[name] if named else rows) for rows in (last, original))
+            if seen.dtype != raw.dtype or (_within(raw, space) and not _within(seen, space)):
+                return True
+    if model.get_env() is None or last is None:  # it came from a file
+        warnings.warn(
+            "This model's file does not show whether it was trained with VecNormalize, and it is exported without. "
+            "Pass its `normaliser`, or normaliser=False if it had none.",
+            stacklevel=3,
+        )
+    return False
+
+
+def _within(rows: Array, space: Any) -> bool:
+    return not isinstance(space, spaces.Box) or bool(((rows >= space.low) & (rows <= space.high)).all())
 
 
 def _moments(normaliser: Any, name: str | None) -> tuple[Array, Array] | None:

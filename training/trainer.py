@@ -19,6 +19,7 @@ from spar.workspace import Workspace
 from training import checkpoints
 from training.actor import Actor, ExportMismatch
 from training.adoption import adopt, require_trainable
+from training.blank import beyond_the_data
 from training.checkpoints import Progress
 from training.devices import configure_torch
 from training.feed import Feed, noisy
@@ -195,7 +196,7 @@ class Trainer:
             progress, arrays = checkpoints.read(self._workspace.checkpoint)
             if progress.reset and self._recipe.reset not in ("auto", progress.reset):
                 raise ValueError("it was made with another reset")
-            actor = Actor(self._workspace.policies.get(progress.base), self._device)
+            actor = Actor(beyond_the_data(self._workspace.policies.get(progress.base)), self._device)
             learner = Learner(actor, self._replay, self._recipe, self._settings.seed + progress.updates)
             if progress.reset:
                 apply_reset(progress.reset, actor, learner.critics, self._settings)
@@ -213,7 +214,7 @@ class Trainer:
         """The parent, or if that came from elsewhere, what it was adopted as."""
         parent = state.versions[self.progress.parent]
         ours = state.versions[parent.rung_of or parent.number].origin == ORIGIN
-        return self._workspace.policies.get(parent.digest if ours else self.progress.base)
+        return beyond_the_data(self._workspace.policies.get(parent.digest if ours else self.progress.base))
 
     def _anchor(self, learner: Learner, policy: Policy) -> None:
         if self._recipe.penalty == "incumbent":

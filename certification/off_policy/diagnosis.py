@@ -11,19 +11,22 @@ from certification.off_policy.log import Log
 from certification.projection import episodes_to_pass
 from spar.arrays import Array
 from spar.errors import BadInput, Refused
+from spar.runner import action_limits
 
 _SURELY = 1e-9
 
 
 class Diagnosis:
     def __init__(self, evaluator: Evaluator, log: Log) -> None:
-        self._log, self._discrete = log, evaluator.discrete
+        self._log, self._discrete, self._spaces = log, evaluator.discrete, evaluator.candidate.spec.spaces
         self._log_ratios = np.concatenate([np.zeros(0), *(evaluator.log_ratios(part)[0] for part in log.parts())])
         self._ratios = np.exp(np.minimum(self._log_ratios, 100))
 
     def check_propensities(self) -> None:
         """With true propensities the ratios average 1 where there is support, and less where there is none."""
-        log, ratios = self._log, self._ratios
+        ratios = self._ratios
+        if not self._discrete and len(ratios):
+            self._require_unclipped()
         too_heavy = MeanTest(Betting(0.1), np.ones(1), _SURELY)
         for part in np.array_split(ratios, len(ratios) // 4096 + 1):
             too_heavy.add(part[:, None])
@@ -32,6 +35,21 @@ class Diagnosis:
                 f"The propensities cannot be those of the logged actions: the weights average {ratios.mean():.3g}, "
                 "and true ones average at most 1."
             )
+
+    def _require_unclipped(self) -> None:
+        """Actions that pile up on one value have no density there, so only the candidate's own limits may do that."""
+        actions = self._log.actions.reshape(len(self._ratios), -1).astype(np.float32)
+        limits = (limit.ravel() for limit in action_limits(self._spaces, actions.dtype))
+        for extremes, own in zip((actions.min(axis=0), actions.max(axis=0)), limits, strict=True):
+            piled = ((actions == extremes).sum(axis=0) > max(5, len(actions) / 100)) & (extremes != own)
+            for value in extremes[piled][:1]:
+                raise BadInput(
+                    f"The logged actions were clipped at {value:.9g}, which is no limit of the candidate's. Log each "
+                    "action as it was sampled, or give the candidate the same limits."
+                )
+
+    def check_support(self) -> None:
+        log, ratios = self._log, self._ratios
         if self._discrete:
             rarest = math.exp(np.nanmin(log.log_probs, initial=0))
             # A ratio's variance is at most 1 / rarest, so this is five standard errors.

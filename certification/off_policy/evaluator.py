@@ -1,18 +1,21 @@
 """Per-decision importance sampling, and the doubly robust estimator on top of it."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from certification.certificate import Claim
+from certification.off_policy.finite import LARGEST_OBSERVATION, never_faults
 from certification.off_policy.log import Log
-from certification.off_policy.secured import secure
+from certification.off_policy.secured import Secured, secure
 from certification.off_policy.values import MODELLED_STEPS, ValueModel, expectation_points
 from certification.outcomes import NOTHING, Ending
 from certification.projection import episodes_to_pass
 from spar.arrays import Array
 from spar.errors import Refused
 from spar.graphs import SAMPLES
+from spar.policy import Policy
 from spar.runner import Runner
 from spar.task import Task
 
@@ -28,8 +31,16 @@ _MARGINS = (0.125, 0.25, 0.5, 1, 2, 4, 8)
 class Evaluator:
     """Turns logged episodes into evidence about a candidate."""
 
-    def __init__(self, candidate: Runner, task: Task, logging: LoggingPolicies | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        task: Task,
+        logging: LoggingPolicies | None = None,
+        interrupt: Callable[[], None] = lambda: None,
+    ) -> None:
         """The doubly robust estimator needs `logging`, for the propensities of the actions not taken."""
+        self.candidate = candidate = Runner(policy, interrupt=interrupt)
+        self._per_decision = never_faults(policy)
         self.discrete = candidate.spec.output_kind != "action"
         if candidate.spec.samples:
             raise Refused(f"The policy cannot be certified from logs: {SAMPLES}. Use a simulator or a canary.")
@@ -38,7 +49,7 @@ class Evaluator:
                 "A policy with continuous actions and no exploration has no density to weight by. "
                 "Give it Gaussian exploration, or certify it in a simulator."
             )
-        self._candidate, self._task, self._logging = candidate, task, logging
+        self._task, self._logging = task, logging
         self._choices = candidate.spec.spaces.choices
         self._model: ValueModel | None = None
         self._rng = np.random.default_rng([2, 0])  # fixed, so that running again is no second try
@@ -50,7 +61,7 @@ class Evaluator:
         wins, and plain importance sampling if none does better.
         """
         plain = claim.replace(estimator="importance_sampling", margin=0), self.outcomes(earlier, 0)
-        if claim.estimator != "doubly_robust" or self._logging is None or self._candidate.spec.states:
+        if claim.estimator != "doubly_robust" or self._logging is None or self.candidate.spec.states:
             return plain
         self.fit(earlier[: len(earlier) // 2])
         if self._model is None:
@@ -71,8 +82,8 @@ class Evaluator:
     def fit(self, earlier: Log) -> None:
         log = _latest(earlier)
         if len(log.rewards) and (self._choices or not self.discrete):
-            gains = np.concatenate([np.diff(secure(part, self._task).least)[part.taken] for part in log.parts()])
-            distribution, _ = log.under(self._candidate)
+            gains = np.concatenate([np.diff(self._secure(part).least)[part.taken] for part in log.parts()])
+            distribution, _ = log.under(self.candidate)
             self._model = ValueModel(
                 log, gains, expectation_points(distribution, self._choices, self._rng), self._choices
             )
@@ -88,12 +99,12 @@ class Evaluator:
         """For each step, log π(a|s) − log μ(a|s), and whether the candidate is at fault there."""
         if not len(log.rewards):
             return np.zeros(0), np.zeros(0, bool)
-        distribution, faults = log.under(self._candidate)
+        distribution, faults = log.under(self.candidate)
         # A step with no propensity gets no weight, which can only lower the estimate.
         return distribution.log_prob(log.actions) - np.nan_to_num(log.log_probs, nan=np.inf), faults
 
     def _estimate(self, log: Log, margin: float) -> Array:
-        secured = secure(log, self._task)
+        secured = self._secure(log)
         log_ratios, faults = self.log_ratios(log)
         weights = np.exp(np.minimum(np.cumsum(log.padded(log_ratios, 0), axis=1), _LARGEST_LOG_WEIGHT))
         gains, losses = (
@@ -105,11 +116,24 @@ class Evaluator:
         result["high"] = secured.most[:, 0] - losses.sum(axis=1)
         if margin and self._model is not None:
             result["low"] += self._control_variate(self._model, log, weights, gains, margin)
+        result["ending"][result["ending"] == Ending.POLICY_FAULT] = Ending.INCOMPLETE  # that was the logging policy's
         faulty = log.padded(faults, 0).any(axis=1) & (result["ending"] != Ending.REWARD_OUT_OF_RANGE)
+        if self._per_decision and log.padded(faults, 0)[:, 1:].any():
+            raise Refused(f"The policy overflows on a logged observation. Keep those under {LARGEST_OBSERVATION:g}.")
         worst, _ = self._task.declared_range
         result["low"][faulty] = np.minimum(result["low"][faulty], worst)
         result["weight"][faulty], result["ending"][faulty] = 0, Ending.POLICY_FAULT
         return result
+
+    def _secure(self, log: Log) -> Secured:
+        """A candidate that might fault secures nothing until its episode is over."""
+        secured = secure(log, self._task)
+        if self._per_decision:
+            return secured
+        running = np.arange(secured.least.shape[1]) < np.maximum(log.lengths, 1)[:, None]
+        return replace(
+            secured, least=np.where(running | ~log.whole[:, None], self._task.declared_range[0], secured.least)
+        )
 
     def _control_variate(self, model: ValueModel, log: Log, weights: Array, gains: Array, margin: float) -> Array:
         """Σ_t w_{t−1} E_π q(s_t, ·) − w_t q(s_t, a_t), whose mean is zero for any q fixed before a_t is drawn.
@@ -123,7 +147,7 @@ class Evaluator:
         for step in range(min(MODELLED_STEPS, log.lengths.max())):
             episodes, rows = log.taken[:, step], np.flatnonzero(log.step_numbers == step)
             observations = log.observations[rows]
-            distribution, _ = log.under(self._candidate, rows)
+            distribution, _ = log.under(self.candidate, rows)
             points, chances = expectation_points(distribution, self._choices, self._rng)
             actions = np.concatenate([points, log.actions[None, rows]])
             ours = np.array([distribution.log_prob(action) for action in actions])

@@ -30,6 +30,8 @@ class Log:
     """Of no width if no step had one."""
     lengths: Array
     whole: Array
+    faulted: Array
+    """Whether the policy that played the episode gave no usable action."""
     bad: Array
     contexts: Array
     versions: Array
@@ -47,12 +49,13 @@ class Log:
             masks = np.concatenate([mask[: terms.task.horizon] for mask in given])
         return cls(
             steps("observations", *spaces.observation_shape),
-            actions.astype(np.int64 if spaces.choices else np.float32),
+            actions.astype(np.int64 if spaces.choices else np.float64),
             steps("rewards"),
             steps("log_probs"),
             masks,
             np.array([len(episode.rewards[: terms.task.horizon]) for episode in episodes], int),
             np.array([episode.whole for episode in episodes], bool),
+            np.array([episode.faulted for episode in episodes], bool),
             np.array([outcomes.is_bad(episode, terms.requirements) for episode in episodes], bool),
             np.array(outcomes.context_numbers([episode.context for episode in episodes], terms.requirements), int),
             np.array([episode.version or 0 for episode in episodes], int),

@@ -14,6 +14,7 @@ from certification import outcomes
 from certification.off_policy.log import Log
 from certification.outcomes import Ending
 from spar.arrays import Array
+from spar.rounding import without_rounding
 from spar.task import Task
 
 _UNBOUNDED = 1e100
@@ -34,7 +35,7 @@ def secure(log: Log, task: Task) -> Secured:
     low, high = task.declared_range
     worst, best = task.reward_range or (-_UNBOUNDED, _UNBOUNDED)
     steps = np.arange(log.taken.shape[1] + 1)
-    logged = log.padded(log.rewards, 0)
+    logged = log.padded(without_rounding(log.rewards, (worst, best)), 0)
     missing = np.isnan(logged).any(axis=1)
     rewards = np.where(np.isnan(logged), worst, logged)
     earned = np.pad(np.cumsum(rewards * task.gamma ** steps[:-1], axis=1), ((0, 0), (1, 0)))
@@ -50,9 +51,10 @@ def secure(log: Log, task: Task) -> Secured:
     complete = log.whole & ~missing
     returns = np.where(complete, returns, np.clip(returns, low, high))
 
-    result = outcomes.of_returns(returns, high)
+    result = outcomes.of_returns(np.where(log.faulted, low, returns), (low, high))
     result["bad"], result["context"], result["steps"] = log.bad | ~log.whole, log.contexts, log.lengths
     result["ending"][~complete] = Ending.INCOMPLETE
+    result["ending"][log.faulted] = Ending.POLICY_FAULT
     strays = (log.taken & ((logged < worst) | (logged > best))).any(axis=1)
     result["ending"][strays] = Ending.REWARD_OUT_OF_RANGE
 

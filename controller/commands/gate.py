@@ -109,9 +109,8 @@ class Question:
         from certification.certificate import Claim
         from spar.graphs import read_policy
         from spar.settings import PolicySettings
-        from spar.simulator import spaces_of
 
-        spaces = spaces_of(settings.task, Path.cwd()) if self.env else None
+        spaces = shadow.spaces().ordered_for(settings.policy) if self.env else None
         policy = read_policy(self.policy, settings.policy, spaces) if self.policy else None
         columns = options.column_mapping(self.column)
         returns = tables.read_returns(self.returns, settings.terms, columns) if self.returns else None
@@ -132,7 +131,9 @@ class Question:
             return inquiries.OnSimulator(claim, policy, shadow, settings.gate, seed), policy
         theirs = PolicySettings.checked(**options.exploration_settings(self.logging_exploration))
         logging = read_policy(self.logging_policy, theirs, policy.spec.spaces) if self.logging_policy else None
-        return inquiries.OnLogs(claim, policy, self.logs, logging, self.fit_logs, columns), policy
+        return inquiries.OnLogs(
+            claim, policy, self.logs, logging, self.fit_logs, columns, bool(settings.policy.inputs)
+        ), policy
 
 
 @app.command("certify")
@@ -181,16 +182,16 @@ class Plan(Question):
     def _in_workspace(self) -> "Pilot":
         from certification.plan import live_pilot, simulated_pilot
         from certification.shadow import Shadow
+        from controller import submitting
         from controller.examination import claim_for
         from controller.rules import floors
-        from spar.graphs import read_policy
 
         workspace = options.workspace_in(self.folder)
         state, stored = workspace.ledger.state(), workspace.settings
         workspace.settings = settings = self.settings(stored)
         policy = workspace.policy(state.head.incumbent)
         if self.policy:
-            policy = read_policy(self.policy, settings.policy, policy.spec.spaces)
+            policy = submitting.read(workspace, str(self.policy))
         floor = floors.current(state, stored).value if self.floor is None else self.floor
         claim = claim_for(state, settings, policy.digest, floor)
         if settings.source != "shadow":
@@ -244,6 +245,7 @@ def export(
     from certification.certificate import Certificate
     from certification.folder import export
     from certification.outcomes import OUTCOME
+    from spar.exported import exploration_of
 
     workspace = options.workspace_in(folder)
     ledger, state = workspace.ledger, workspace.ledger.state()
@@ -251,17 +253,14 @@ def export(
     if chosen.trial is None or (result := ledger.trial(chosen.trial).result) is None:
         raise Refused(f"Version {chosen.number} has no certificate.")
     out = out or Path(f"version-{chosen.number}")
-    export(
-        out,
-        Certificate(**result),
-        np.frombuffer(ledger.evidence(chosen.trial), OUTCOME),
-        workspace.policy(chosen.number),
-    )
-    if as_json:
-        return terminal.emit(
-            {"version": chosen.number, "state": chosen.state, "verdict": chosen.verdict, "folder": str(out)}
-        )
-    return terminal.say(f"Wrote version {chosen.number} ({chosen.state}) to {out}. `spar verify {out}` checks it.")
+    policy = workspace.policy(chosen.number)
+    export(out, Certificate(**result), np.frombuffer(ledger.evidence(chosen.trial), OUTCOME), policy)
+    exploration = exploration_of(policy.spec)
+    message = f"Wrote version {chosen.number} ({chosen.state}) to {out}. `spar verify {out}` checks it."
+    if exploration != "none":
+        message += f" It was certified with the exploration {exploration}, which policy.onnx leaves to you to add."
+    facts = {"version": chosen.number, "state": chosen.state, "verdict": chosen.verdict, "exploration": exploration}
+    terminal.tell(facts | {"folder": str(out)}, message, as_json)
 
 
 @app.command()

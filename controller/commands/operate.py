@@ -168,5 +168,18 @@ def resume(reason: Reason = "", folder: Dir = HERE, controller: Controller = Non
     terminal.tell(desk_at(folder, controller).act("resume", reason=reason), "Promotion is allowed.", as_json)
 
 
+@app.command()
+def dismiss(
+    breach: Annotated[int, Argument(metavar="BREACH", help="Its number, from `spar status`.")],
+    reason: Reason = "",
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
+) -> None:
+    """Set aside an episode outside the declared range, because it was misreported."""
+    result = desk_at(folder, controller).act("dismiss", breach=breach, reason=reason)
+    terminal.tell(result, f"Breach {breach} is dismissed.", as_json)
+
+
 def _stage(version: dict[str, Any]) -> str:
     return str(version["state"]).replace("_", " ")

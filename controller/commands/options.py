@@ -62,8 +62,9 @@ def desk_at(folder: Path, controller: str | None) -> "Desk | RemoteDesk":
         return RemoteDesk(controller, os.environ.get("SPAR_TOKEN"))
     from controller.acts import operator
     from controller.desk import Desk
+    from spar.workspace import Workspace
 
-    return Desk(workspace_in(folder), operator())
+    return Desk(Workspace(folder, rescue=True), operator())
 
 
 def column_mapping(pairs: list[str] | None) -> dict[str, str]:

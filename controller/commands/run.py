@@ -1,5 +1,6 @@
 """Commands that run until they are stopped."""
 
+import os
 import signal
 import time
 from contextlib import suppress
@@ -68,9 +69,9 @@ def serve(
     """Run the policy server alone."""
     with suppress(KeyboardInterrupt):
         stop_on_signals()
+        logs.start("serve")
         from policy_server.process import serve
 
-        logs.start("serve")
         serve(options.workspace_in(folder), port, workers)
 
 
@@ -79,11 +80,11 @@ def control(port: OperatorPort = None, folder: options.Dir = options.HERE) -> No
     """Run the controller alone: it certifies, watches live returns, keeps MLflow in step and serves the page."""
     with suppress(KeyboardInterrupt):
         stop_on_signals()
+        logs.start("control")
         from controller import api
         from controller.loop import control
         from controller.narration import Narrator
 
-        logs.start("control")
         workspace = options.workspace_in(folder)
         narrator = Narrator(workspace.ledger)
 
@@ -102,6 +103,10 @@ def train(folder: options.Dir = options.HERE) -> None:
         stop_on_signals()
         logs.start("train")
         workspace = options.workspace_in(folder)
+        from spar.processes import kill_descendants
         from training import train
 
-        train(workspace)
+        try:
+            train(workspace)
+        finally:
+            kill_descendants(os.getpid())  # any that the simulator started

@@ -18,6 +18,7 @@ def demo(
     folder: Annotated[Path | None, Option("--dir", help="Keep the workspace in this folder.")] = None,
     seed: Annotated[int, Option(min=0, help="Varies the run.")] = 0,
     seconds: Annotated[int, Option(min=1, help="The longest that it may learn.")] = 200,
+    promotions: Annotated[int | None, Option(min=1, help="Stop learning after this many.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Watch a live Hopper policy get better, with every switch certified."""
@@ -25,7 +26,7 @@ def demo(
     from controller.demo import run_demo
 
     stop_on_signals()
-    run_demo(folder, seed, seconds, as_json)
+    run_demo(folder, seed, seconds, promotions, as_json)
 
 
 @app.command()
@@ -50,7 +51,7 @@ def init(
     from controller.commands.run import stop_on_signals
     from controller.founding import found
     from spar.settings import Settings, from_environment, from_file
-    from spar.workspace import SETTINGS_FILE
+    from spar.settings_file import SETTINGS_FILE
 
     stop_on_signals()
     folder, dataset = folder.resolve(), dataset and dataset.resolve()

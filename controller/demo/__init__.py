@@ -8,7 +8,7 @@ from pathlib import Path
 from spar.errors import require_extra
 
 
-def run_demo(folder: Path | None, seed: int, seconds: int, as_json: bool) -> None:
+def run_demo(folder: Path | None, seed: int, seconds: int, promotions: int | None, as_json: bool) -> None:
     for module, extra in (("mujoco", "mujoco"), ("torch", "train"), ("matplotlib", "train")):
         require_extra(module, extra)
     # Settings meant for real work must not reach the demo: it would move `champion` in a real registry.
@@ -20,5 +20,5 @@ def run_demo(folder: Path | None, seed: int, seconds: int, as_json: bool) -> Non
     from controller.demo.script import perform
 
     with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="spar-demo-") as place:
-        story = perform(Path(place).resolve(), seed, seconds)
+        story = perform(Path(place).resolve(), seed, seconds, promotions)
         report.show(story, (folder or Path()) / "spar-demo.png", kept=folder is not None, as_json=as_json)

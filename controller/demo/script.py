@@ -24,10 +24,13 @@ from spar.client import Client
 from spar.datasets import write_d4rl
 from spar.errors import SparError
 from spar.graphs import read_policy
+from spar.ledger import Stage
+from spar.rollouts import Simulators
 from spar.runner import Runner
 from spar.settings import Settings
-from spar.simulator import Simulators, spaces_of
-from spar.workspace import SETTINGS_FILE, Workspace
+from spar.settings_file import SETTINGS_FILE
+from spar.simulator import spaces_of
+from spar.workspace import Workspace
 
 ACTOR = "demo"
 DATASET_STEPS = 20_000
@@ -36,7 +39,7 @@ LIVE_STEPS_PER_SECOND = 180
 MEASURED_EPISODES = 24
 GOOD_RETURN = 2800
 """About what a Hopper earns that keeps hopping to the end. Four such episodes in a row end the learning."""
-_PATIENCE_SECONDS = 90
+_PATIENCE_SECONDS = 600
 
 
 @dataclass
@@ -50,7 +53,7 @@ class Story:
     final_return: float = 0
 
 
-def perform(folder: Path, seed: int, seconds: int) -> Story:
+def perform(folder: Path, seed: int, seconds: int, promotions: int | None) -> Story:
     workspace = _prepare(folder, seed)
     with listen("127.0.0.1", 0, workspace.ledger.state(), ACTING) as probe:
         port = probe.getsockname()[1]
@@ -65,7 +68,7 @@ def perform(folder: Path, seed: int, seconds: int) -> Story:
             f"• The server, the controller and the trainer are up. A Hopper is asking port {port} for actions."
         )
         demo.submit_a_bad_candidate()
-        demo.learn(seconds)
+        demo.learn(seconds, promotions)
         demo.deploy_the_best()
         demo.drill()
     return demo.story
@@ -117,12 +120,14 @@ class _Demo:
             lambda: status.verdict(self._ledger.state().versions[bad].state) is not None, "its verdict", self._play
         )
 
-    def learn(self, seconds: int) -> None:
+    def learn(self, seconds: int, promotions: int | None) -> None:
         terminal.note(f"• The trainer learns for up to {seconds} s. Only certified candidates reach the Hopper.")
         began = time.monotonic()
         self._play()
         with terminal.progress("Learning", "s", seconds, plain_seconds=60) as advance:
             while (elapsed := time.monotonic() - began) < seconds and not self._hops_well():
+                if promotions and len(self._ledger.state().versions.in_stage({Stage.RETIRED})) >= promotions:
+                    break
                 advance(int(elapsed))
                 self._play()
                 self._tend()

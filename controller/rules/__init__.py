@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import assert_never
 
-from controller.rules import alarms, events, floors, promotion, tokens, trials
+from controller.rules import alarms, breaches, events, floors, promotion, tokens, trials
 from controller.rules.events import Event
 from spar.ledger import Change, Head, Stage, State, Version
 from spar.ledger.submission import submit
@@ -74,7 +74,13 @@ def _decide(state: State, event: Event, settings: Settings, now: float) -> Chang
         case events.GiveUp():
             return trials.give_up(state, event)
         case events.Judged():
-            return trials.judged(state, event)
+            return trials.judged(state, event, settings)
+        case events.Breached():
+            return breaches.record(state, event, settings)
+        case events.Dismiss():
+            return breaches.dismiss(state, event)
+        case events.Reinstate():
+            return floors.reinstate(state, event, settings)
     assert_never(event)
 
 

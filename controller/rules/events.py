@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from spar.ledger import Stage, Trial
+from spar.ledger import Floor, Stage, Trial
 from spar.ledger.records import Role
 from spar.settings import Switch
 
@@ -145,9 +145,33 @@ class BeginCertification:
 
 
 @dataclass(frozen=True)
+class Breached:
+    version: int
+    description: str
+    value: float | None
+    """The return, or None for a reward outside its range."""
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    breach: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Judged:
     trial: Trial
     certificate: dict[str, Any]
+    breach: Breached | None = None
+
+
+@dataclass(frozen=True)
+class Reinstate:
+    """An edit of the settings made a candidate stale, and has been undone."""
+
+    version: int
+    floor: Floor
+    """As it was before that edit."""
 
 
 @dataclass(frozen=True)
@@ -184,7 +208,10 @@ Event = (
     | Screened
     | GiveUp
     | BeginCertification
+    | Breached
+    | Dismiss
     | Judged
+    | Reinstate
     | AddRung
     | Arrive
 )

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from controller.rules.events import Calibrated, DeclareFloor
+from controller.rules.events import Calibrated, DeclareFloor, Reinstate
 from spar.errors import BadInput, Refused
 from spar.ledger import Change, Floor, Stage, State, Version
 from spar.settings import Settings
@@ -37,6 +37,25 @@ def follow_settings(state: State, settings: Settings) -> Change | None:
     if floor and floor.terms.task.same_returns(settings.task) and declared in (None, floor.setting):
         return _change(state, _next(state, settings, floor.value, floor.basis, floor.calibration), why)
     return None if declared is None else _change(state, _next(state, settings, declared, "declared"), why)
+
+
+def reinstate(state: State, event: Reinstate, settings: Settings) -> Change | None:
+    """Its claim is the one that would be made now, so its trial counts as if nothing had happened."""
+    version, floor, before = state.versions[event.version], state.floor, event.floor
+    if floor is None or mismatch(state, settings) or (floor.value, floor.terms) != (before.value, before.terms):
+        return None
+    later = (state.versions[number] for number in range(version.number + 1, len(state.versions) + 1))
+    if (
+        (version.state, version.floor_id, version.screened_against) != (Stage.STALE, before.id, state.head.incumbent)
+        or version.rung_of
+        or any(other.digest == version.digest for other in later)
+    ):
+        return None
+    reason = "The edit of the settings that made it stale has been undone."
+    stage = Stage.AWAITING_APPROVAL if version.verdict == "pass" else Stage.CERTIFYING
+    return Change(
+        "reinstated", version.number, reason, (version.becomes(stage, reason, floor_id=floor.id, switch=None),)
+    )
 
 
 def declare(state: State, event: DeclareFloor, settings: Settings) -> Change:

@@ -1,6 +1,6 @@
 """Changing what is deployed, and the operator's other acts."""
 
-from controller.rules import floors
+from controller.rules import breaches, floors
 from controller.rules.candidates import closed, in_stage, ladder_under_way
 from controller.rules.events import AddRung, Approve, Arrive, Clear, Pause, Reject, Rollback
 from spar.errors import Refused
@@ -106,6 +106,9 @@ def _require_promotable(state: State, version: Version, settings: Settings) -> N
         raise Refused("Promotion is paused. `spar resume` lifts that.")
     if version.digest in state.revoked:
         raise Refused(f"This policy is revoked, as version {state.revoked[version.digest]}.")
+    breaches.require_none(state, settings)
+    if version.source != "shadow" and (why := settings.requirements.unobservable_live):
+        raise Refused(why)
     why = floors.mismatch(state, settings)
     if why or version.verdict != "pass" or version.floor_id != state.head.floor_id:
         raise Refused(f"The certificate of version {version.number} is stale. {why or 'The floor has changed.'}")

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from certification import risk
-from controller.rules import floors
+from controller.rules import breaches, floors
 from controller.rules.candidates import closed, in_stage
 from controller.rules.events import BeginCalibration, BeginCertification, GiveUp, Judged, Screened
 from spar.errors import Refused
@@ -38,6 +38,7 @@ def begin_calibration(state: State, event: BeginCalibration, settings: Settings,
 def begin_certification(state: State, event: BeginCertification, settings: Settings, now: float) -> Change:
     version, claim = in_stage(state, event.version, Stage.SCREENING), event.claim
     floor = floors.current(state, settings)
+    breaches.require_none(state, settings)
     if (
         event.against != state.head.incumbent
         or version.trial is not None
@@ -60,12 +61,14 @@ def begin_certification(state: State, event: BeginCertification, settings: Setti
     return Change("risk_spent", version.number, f"{trial.delta:.3g} on a certification.", (head, trial, row))
 
 
-def judged(state: State, event: Judged) -> Change:
+def judged(state: State, event: Judged, settings: Settings) -> Change:
     certificate = event.certificate
     version = in_stage(state, event.trial.version, Stage.CERTIFYING)
     if version.trial != event.trial.number or certificate["claim"] != event.trial.claim:
         raise Refused(f"This certificate is not for the claim of version {version.number}.")
     verdict, reason = certificate["verdict"], certificate["reason"]
+    if verdict == "pass" and (why := breaches.obstacle(state, settings)):
+        raise Overtaken(why)
     if verdict != "pass":
         first, *rest = closed(state, version, Stage.FAILED if verdict == "fail" else Stage.INCONCLUSIVE, reason)
     elif version.screened_against == state.head.incumbent:
@@ -74,7 +77,9 @@ def judged(state: State, event: Judged) -> Change:
         first, rest = version.becomes(Stage.SCREENING, "It passed, and the incumbent has changed."), []
     first = first.replace(verdict=verdict, lower_bound=certificate["lower_bound"])
     kind = {"pass": "passed", "fail": "failed"}.get(verdict, verdict)
-    return Change(kind, version.number, reason, (event.trial.replace(result=certificate), first, *rest))
+    breach = event.breach and breaches.record(state, event.breach, settings)
+    rows = (event.trial.replace(result=certificate), first, *rest, *(breach.rows if breach else ()))
+    return Change(kind, version.number, reason, rows)
 
 
 def _spend(

@@ -67,8 +67,8 @@ def end(last: Reply, observation: Any = None, reward: float | None = None, *, te
     yield f"/v1/episodes/{name}/end", body
 
 
-def reward(episode_id: str, value: float, *, step: int = 0, event_id: str | None = None) -> Call[bool]:
-    """A late reward for a step. Returns false if it is known to be too late to count."""
+def reward(episode_id: str, value: float, *, step: int | None = None, event_id: str | None = None) -> Call[bool]:
+    """A late reward, for `step` or else the only step that lacks one. Returns false if it is known to be too late."""
     body = {"episode_id": episode_id, "step": step, "value": value, "event_id": event_id or _new_id()}
     return bool((yield "/v1/rewards", body)["status"] == "accepted")
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from spar import masks
 from spar.client import calls
 from spar.client.calls import Call, Reply
 
@@ -10,12 +11,14 @@ def play(env: Any, episodes: int = 1, *, seed: int | None = None) -> Call[list[f
     """Play episodes to their ends. Returns their returns in the order in which they started."""
     if hasattr(env, "num_envs"):
         return (yield from _play_vector(env, episodes, seed))
-    returns = []
+    returns, method = [], masks.mask_method(env)
+
+    def mask() -> Any:
+        return masks.find_mask(observation, info, method) if hasattr(env.action_space, "n") else None
+
     for number in range(episodes):
         observation, info = env.reset(seed=None if number else seed)
-        reply = yield from calls.start(
-            observation, context=_text(info.get("context")), action_mask=info.get("action_mask")
-        )
+        reply = yield from calls.start(observation, context=_text(info.get("context")), action_mask=mask())
         returns.append(0.0)
         while True:
             observation, reward, terminated, truncated, info = env.step(_typed(reply.action, env.action_space))
@@ -23,14 +26,17 @@ def play(env: Any, episodes: int = 1, *, seed: int | None = None) -> Call[list[f
             if terminated or truncated:
                 yield from calls.end(reply, observation, float(reward), terminated=terminated)
                 break
-            reply = yield from calls.step(reply, observation, float(reward), action_mask=info.get("action_mask"))
+            reply = yield from calls.step(reply, observation, float(reward), action_mask=mask())
     return returns
 
 
 def _play_vector(env: Any, episodes: int, seed: int | None) -> Call[list[float]]:
     """An environment that has no episode left to play repeats its last action until the others are done."""
     mode = getattr(env.metadata.get("autoreset_mode"), "value", "NextStep")
-    observations, infos = env.reset(seed=seed)
+    observations, together = env.reset(seed=seed)
+    infos = [_own_info(together, at) for at in range(env.num_envs)]
+    discrete = hasattr(env.single_action_space, "n")
+    method = _vector_mask_method(env) if discrete else None
     actions, rewards = env.action_space.sample(), [0.0] * env.num_envs
     lasts: list[Reply | None] = [None] * env.num_envs
     returns: list[float] = []
@@ -42,32 +48,47 @@ def _play_vector(env: Any, episodes: int, seed: int | None) -> Call[list[float]]
                 playing[at] = len(returns)
                 returns.append(0.0)
         if playing:
+            rows, allowed = {at: _row(observations, at) for at in playing}, method() if method else [None] * len(lasts)
+            found = {at: masks.find_mask(row, infos[at], None) if discrete else None for at, row in rows.items()}
             replies = yield from calls.step_many(
                 [lasts[at] for at in playing],
-                [_row(observations, at) for at in playing],
+                list(rows.values()),
                 [rewards[at] for at in playing],
-                contexts=[None if lasts[at] else _text(_told(infos, "context", at)) for at in playing],
-                action_masks=[_told(infos, "action_mask", at) for at in playing],
+                contexts=[None if lasts[at] else _text(infos[at].get("context")) for at in playing],
+                action_masks=[allowed[at] if mask is None else mask for at, mask in found.items()],
             )
             for at, reply in zip(playing, replies, strict=True):
                 lasts[at], actions[at] = reply, reply.action
-        observations, earned, terminated, truncated, infos = env.step(actions)
+        observations, earned, terminated, truncated, together = env.step(actions)
         rewards, done = earned.tolist(), terminated | truncated
+        infos = [_own_info(together, at) for at in range(env.num_envs)]
         for at in list(playing):
             returns[playing[at]] += rewards[at]
             if done[at] and (last := lasts[at]):
-                final = infos["final_obs"][at] if mode == "SameStep" else _row(observations, at)
+                final = together["final_obs"][at] if mode == "SameStep" else _row(observations, at)
                 yield from calls.end(last, final, rewards[at], terminated=terminated[at])
                 lasts[at] = None
                 del playing[at]
         if mode == "NextStep":
             resetting = done.nonzero()[0].tolist()
         elif mode == "Disabled" and done.any():
-            observations, fresh = env.reset(options={"reset_mask": done})
-            for key in fresh.keys() & infos.keys() & {"action_mask", "context"}:
-                infos[key][done] = fresh[key][done]
-            infos = fresh | infos
+            observations, together = env.reset(options={"reset_mask": done})
+            infos = [_own_info(together, at) if done[at] else info for at, info in enumerate(infos)]
     return returns
+
+
+def _vector_mask_method(env: Any) -> Any:
+    """A function that gives every copy's mask, if they have `action_masks`."""
+    if not hasattr(core := env.unwrapped, "call"):
+        return masks.mask_method(core)
+    # Asking a copy in another process for an attribute that it lacks would end that process.
+    return (lambda: core.call(masks.METHOD)) if all(core.call("has_wrapper_attr", masks.METHOD)) else None
+
+
+def _own_info(infos: dict[str, Any], at: int) -> dict[str, Any]:
+    """One copy's mask and context. A vector fills in zeros for copies that gave none, and says which under `_key`."""
+    keys = (key for key in (masks.mask_key(infos), "context") if key in infos)
+    return {key: infos[key][at] for key in keys if key and (f"_{key}" not in infos or infos[f"_{key}"][at])}
 
 
 def _typed(action: Any, space: Any) -> Any:
@@ -78,10 +99,6 @@ def _typed(action: Any, space: Any) -> Any:
 
 def _row(batch: Any, at: int) -> Any:
     return {name: part[at] for name, part in batch.items()} if isinstance(batch, dict) else batch[at]
-
-
-def _told(infos: dict[str, Any], key: str, at: int) -> Any:
-    return infos[key][at] if key in infos else None
 
 
 def _text(context: object) -> str | None:

@@ -58,5 +58,7 @@ def _read_npz(path: Path, horizon: int | None) -> Dataset:
     if path.suffix.lower() == ".npy":
         raise BadInput("it is one array. Save observations, actions, rewards and terminals with numpy.savez.")
     with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
-        columns = {role: archive[name] for role, name in steps.roles_among(archive.files).items()}
-    return steps.as_dataset(columns, horizon, "NumPy archive")
+        names = steps.roles_among(archive.files)
+        columns = {role: archive[name] for role, name in names.items()}
+        notes = steps.unread(name for name in archive.files if name not in names.values())
+    return steps.as_dataset(columns, horizon, "NumPy archive").noting(*notes)

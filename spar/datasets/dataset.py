@@ -1,12 +1,16 @@
 """A data set, whatever its file was."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
+from spar.arrays import Array
+from spar.datasets.parts import Layout, column_order
 from spar.episodes import Episode
 from spar.errors import BadInput
 from spar.policy import Spaces
+from spar.rounding import without_rounding
 from spar.task import Task
 
 
@@ -16,6 +20,8 @@ class Dataset:
     format: str = "episodes"
     notes: tuple[str, ...] = ()
     """What was assumed or passed over in reading it."""
+    layout: Layout = ()
+    """Of an observation that was joined from named columns."""
 
     @property
     def steps(self) -> int:
@@ -41,7 +47,44 @@ class Dataset:
         returns = [episode.total(task) for episode in self.episodes if episode.whole]
         return float(np.mean(returns)) if returns else None
 
-    def check_fit(self, spaces: Spaces) -> None:
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def without_cut_offs(self, horizon: int | None, limit: int | None = None, *, only_last: bool = False) -> Self:
+        """Collectors mark an episode that they cut off as timed out. One that is short of the time limit is not whole.
+
+        If that limit is not given, it is the length that the longest timed-out episodes share.
+        """
+        lengths = sorted(len(episode) for episode in self.episodes if episode.whole and not episode.terminated)
+        limit = limit or (lengths[-1] if lengths[-1:] == lengths[-2:-1] != [] else None)
+        if limit is None:  # then only the last episode is in doubt
+            limit, only_last = horizon or (0 if only_last else max(lengths, default=0)), True
+        limit, episodes = min(limit, horizon or limit), list(self.episodes)
+        for at in range(len(episodes))[-only_last:]:
+            if len(episodes[at]) < limit and not episodes[at].terminated:
+                episodes[at] = replace(episodes[at], whole=False)
+        return replace(self, episodes=episodes)
+
+    def require_in_range(self, task: Task) -> None:
+        returns = (episode.total(task) for episode in self.episodes if episode.whole)
+        if (
+            task.return_range
+            and without_rounding(worst := min(returns, default=np.inf), task.return_range) < task.return_range[0]
+        ):
+            raise BadInput(
+                f"An episode of the data set returned {worst:.9g}, under the declared minimum of "
+                f"{task.return_range[0]:.9g}. The guarantee rests on that minimum, so declare one that holds."
+            )
+
+    def fitted(self, spaces: Spaces, *, ordered: bool = False) -> Self:
+        """With its observations' parts in the policy's order. Refuses if it does not fit the task."""
+        dataset = self
+        if (order := column_order(self.layout, spaces.parts, ordered)) is not None:
+            dataset = replace(self, episodes=[_reordered(episode, order) for episode in self.episodes], layout=())
+        dataset._require_fit(spaces)
+        return dataset
+
+    def _require_fit(self, spaces: Spaces) -> None:
         first = self.episodes[0]
         for name, found, wanted in (
             ("observations", first.observations.shape[1:], spaces.observation_shape),
@@ -54,3 +97,8 @@ class Dataset:
             and not np.isin(np.concatenate([e.actions for e in self.episodes]), range(spaces.choices)).all()
         ):
             raise BadInput(f"The data set's actions must be whole numbers from 0 to {spaces.choices - 1}.")
+
+
+def _reordered(episode: Episode, order: Array) -> Episode:
+    final = None if episode.final_observation is None else episode.final_observation[order]
+    return replace(episode, observations=episode.observations[:, order], final_observation=final)

@@ -1,6 +1,7 @@
 """HDF5 files, from D4RL, d3rlpy and Minari."""
 
 import io
+from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -11,27 +12,43 @@ import numpy as np
 from spar.arrays import Array
 from spar.datasets import steps
 from spar.datasets.dataset import Dataset
+from spar.datasets.parts import Layout
 from spar.episodes import Episode
 from spar.files import write_durably
 
 
-def read(path: Path, horizon: int | None) -> Dataset:
+def read(path: Path, horizon: int | None, limit: int | None = None) -> Dataset:
+    """`limit` is the length at which the task timed out, if that is known."""
     with h5py.File(path, "r") as file:
         if "num_episodes" in file and "columns" in file:
-            return _of_episodes([_d3rlpy(file, number) for number in range(int(file["num_episodes"][()]))], "d3rlpy")
+            episodes = [_d3rlpy(file, number) for number in range(int(file["num_episodes"][()]))]
+            return Dataset(list(filter(len, episodes)), "d3rlpy").without_cut_offs(horizon)
         if numbers := sorted(int(name[8:]) for name in file if name.startswith("episode_") and name[8:].isdigit()):
-            return _of_episodes([_minari(file, f"episode_{number}") for number in numbers], "Minari")
-        columns = {role: _array(file[name]) for role, name in steps.roles_among(list(file)).items()}
-    return steps.as_dataset(columns, horizon, "d3rlpy" if "episode_end" in columns else "D4RL")
+            episodes, first = [_minari(file, f"episode_{number}") for number in numbers], file[f"episode_{numbers[0]}"]
+            dataset = Dataset(list(filter(len, episodes)), "Minari", layout=_layout(first["observations"]))
+            return dataset.without_cut_offs(horizon, limit)
+        names = steps.roles_among(list(file))
+        columns, layout = (
+            {role: _array(file[name]) for role, name in names.items()},
+            _layout(file[names["observation"]]),
+        )
+        notes = steps.unread(name for name in file if name not in names.values())
+    dataset = steps.as_dataset(columns, horizon, "d3rlpy" if "episode_end" in columns else "D4RL")
+    return replace(dataset, layout=layout).noting(*notes)
 
 
-def _of_episodes(episodes: list[Episode], source: str) -> Dataset:
-    return Dataset([episode for episode in episodes if len(episode)], source)
+def _layout(node: Any) -> Layout:
+    return tuple((name, _array(node[name])[0].size) for name in _keys(node)) if isinstance(node, h5py.Group) else ()
+
+
+def _keys(group: Any) -> list[str]:
+    """By name. Minari names a tuple's members `_index_0` and so on, and the tenth must not come before the second."""
+    return sorted(group, key=lambda name: f"_index_{name[7:]:0>9}" if name.startswith("_index_") else name)
 
 
 def _array(node: Any) -> Array:
     if isinstance(node, h5py.Group):
-        return steps.joined([_array(node[name]) for name in sorted(node)])
+        return steps.joined([_array(node[name]) for name in _keys(node)])
     return np.asarray(node[()])
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import orjson
 
 from spar.datasets import steps
+from spar.datasets.boundaries import Columns
 from spar.datasets.dataset import Dataset
 from spar.errors import BadInput
 
@@ -41,7 +42,7 @@ def read(path: Path, horizon: int | None) -> Dataset:
     return Dataset(episodes, dataset.format, notes)
 
 
-def _batches(path: Path) -> Iterator[steps.Columns]:
+def _batches(path: Path) -> Iterator[Columns]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):

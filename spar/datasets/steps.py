@@ -1,16 +1,16 @@
 """Cutting columns, with a row for each step, into episodes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import repeat
 
 import numpy as np
 
 from spar.arrays import Array
+from spar.datasets.boundaries import Columns, cut
 from spar.datasets.dataset import Dataset
 from spar.episodes import Episode
 from spar.errors import BadInput
 
-Columns = dict[str, Array]
 NAMES = {
     "observation": ("observations", "obs", "state", "states"),
     "action": ("actions", "acts"),
@@ -22,13 +22,16 @@ NAMES = {
     "episode_end": ("episode_terminals",),
     "episode_start": ("episode_starts",),
     "episode_id": ("episode_ids", "eps_id", "episode"),
+    "environment": ("env_id", "env_idx", "env_index"),
+    "step": ("timestep",),
     "log_prob": ("action_logp",),
     "probability": ("action_prob",),
 }
 """Each column's role, with the other names that it goes by. `done` is either of `terminated` and `truncated`."""
 REQUIRED = ("observation", "action", "reward")
 WIDE = ("observation", "action", "next_observation")
-_FLAGS = ("terminated", "truncated", "done", "episode_end", "episode_start")
+LABELS = ("episode_id", "environment")
+FLAGS = ("terminated", "truncated", "done", "episode_end", "episode_start")
 
 
 def roles_among(names: Collection[str]) -> dict[str, str]:
@@ -39,35 +42,18 @@ def roles_among(names: Collection[str]) -> dict[str, str]:
 
 
 def as_dataset(columns: Columns, horizon: int | None, source: str) -> Dataset:
-    columns, notes = _checked(columns), list[str]()
-    rows = len(columns["reward"])
-    if not rows:
+    columns = _checked(columns)
+    if not len(columns["reward"]):
         raise BadInput("it holds no steps.")
-    others = np.zeros(rows, bool)  # the next row belongs to another episode
-    if "episode_id" in columns:
-        _, firsts, numbers = np.unique(columns["episode_id"], return_index=True, return_inverse=True)
-        if (np.diff(owners := firsts[numbers]) < 0).any():
-            order = np.argsort(owners, kind="stable")
-            columns, owners = {role: column[order] for role, column in columns.items()}, owners[order]
-        others = np.append(np.diff(owners) != 0, True)
-    observations, following = columns["observation"], columns.get("next_observation")
-    jumps = _jumps(observations, following)
-    ends = _ends(columns, others, jumps, horizon, notes)
-    terminated = columns.get("terminated", columns.get("done", np.zeros(rows, bool)))
-    if "terminated" not in columns and "truncated" in columns:
-        terminated = terminated & ~columns["truncated"]
-    unsure = "done" in columns and not {"terminated", "truncated"} & columns.keys()
-    if unsure:
-        limit = f"one at step {horizon:,} as a time-out, and any other" if horizon else "each"
-        notes.append(f"It does not tell time-outs from terminal states. Of its ends, spar takes {limit} as terminal.")
-
-    actions, rewards, log_probs = columns["action"], columns["reward"], _log_probs(columns)
-    stops = np.union1d(np.flatnonzero(ends | jumps | others), [rows - 1]) + 1
-    starts = np.append(0, stops[:-1])
-    full, fresh = stops - starts == horizon, np.append(True, ends | others)
-    terminal, whole = terminated[stops - 1] & ~(full & unsure), fresh[starts] & (ends[stops - 1] | full)
-    finals = repeat(None) if following is None else following[stops - 1]
-    spans = map(slice, starts.tolist(), stops.tolist())
+    found = cut(columns, horizon)
+    columns, terminal, whole = found.columns, found.terminal, found.whole
+    observations, actions, rewards = (columns[role] for role in REQUIRED)
+    log_probs = _log_probs(columns)
+    finals: Iterable[Array | None] = repeat(None)
+    if (following := columns.get("next_observation")) is not None:
+        finals = following[found.stops - 1]  # any other row equals an observation, and those have been checked
+        _require_finite("next_observation", following, found.stops - 1)
+    spans = map(slice, found.starts.tolist(), found.stops.tolist())
     episodes = [
         Episode(
             observations[own],
@@ -80,7 +66,13 @@ def as_dataset(columns: Columns, horizon: int | None, source: str) -> Dataset:
         )
         for own, final, fell, is_whole in zip(spans, finals, terminal.tolist(), whole.tolist(), strict=False)
     ]
-    return Dataset(episodes, source, tuple(notes))
+    dataset = Dataset(episodes, source, tuple(found.notes))
+    return dataset.without_cut_offs(horizon, only_last=True) if "truncated" in columns else dataset
+
+
+def unread(names: Iterable[str]) -> tuple[str, ...]:
+    """A note of the columns that play no part."""
+    return (f"Columns that are not read: {listed[:300]}.",) if (listed := ", ".join(names)) else ()
 
 
 def one_episode(columns: Columns, terminated: bool, whole: bool, name: str) -> Episode:
@@ -100,45 +92,6 @@ def joined(parts: list[Array]) -> Array:
     return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
 
 
-def _ends(columns: Columns, others: Array, jumps: Array, horizon: int | None, notes: list[str]) -> Array:
-    """The rows at which an episode came to its own end."""
-    marked = np.zeros_like(others)
-    for role in {"terminated", "truncated", "done"} & columns.keys():
-        marked |= columns[role]
-    if "episode_end" in columns:
-        if early := int((marked & ~columns["episode_end"]).sum()):
-            notes.append(f"Terminal flags that are ignored, because episode_terminals goes on past them: {early:,}.")
-        return columns["episode_end"]
-    if "episode_start" in columns:
-        return np.asarray(marked | np.append(columns["episode_start"][1:], False))
-    if {"truncated", "done"} & columns.keys():
-        return marked
-    if "episode_id" in columns:
-        return np.asarray(marked | others)
-    if "next_observation" in columns:
-        return np.asarray(marked | jumps)
-    if horizon is None:
-        if not marked.any():
-            raise BadInput("it marks no episode's end. Give it `timeouts` or `episode_id`, or set --horizon.")
-        notes.append("It marks no time-outs. If there were any, episodes have run together: set --horizon.")
-        return marked
-    rows = np.arange(len(marked))
-    starts = np.maximum.accumulate(np.where(np.roll(marked, 1), rows, 0))
-    return np.asarray(marked | ((rows - starts + 1) % horizon == 0))
-
-
-def _jumps(observations: Array, following: Array | None) -> Array:
-    """The rows after which the file does not go on from where the step led."""
-    jumps = np.zeros(len(observations), bool)
-    if following is not None:
-        if following.dtype != observations.dtype:
-            following, observations = following.astype(np.float32), observations.astype(np.float32)
-        jumps[np.flatnonzero(following[:-1] != observations[1:]) // following[0].size] = True
-        # Elsewhere it equals an observation, and those have been checked.
-        _require_finite("next_observation", following, np.append(np.flatnonzero(jumps), len(jumps) - 1))
-    return jumps
-
-
 def _log_probs(columns: Columns) -> Array | None:
     if "log_prob" in columns or "probability" not in columns:
         return columns.get("log_prob")
@@ -150,7 +103,7 @@ def _log_probs(columns: Columns) -> Array | None:
 def _checked(columns: Columns) -> Columns:
     rows, checked = len(np.atleast_1d(columns["observation"])), {}
     for role, column in columns.items():
-        if column.dtype.kind not in "fiub" and role != "episode_id":
+        if column.dtype.kind not in "fiub" and role not in LABELS:
             raise BadInput(f"each {role} must be numbers.")
         if column.shape[:1] != (rows,):
             raise BadInput(f"{role} has shape {list(column.shape)}, but there are {rows:,} observations.")
@@ -160,9 +113,7 @@ def _checked(columns: Columns) -> Columns:
             _require_finite(role, column)
         elif column.shape != columns["observation"].shape:
             raise BadInput("next observations and observations differ in shape.")
-        checked[role] = (
-            column if role in WIDE else column.reshape(rows) != 0 if role in _FLAGS else column.reshape(rows)
-        )
+        checked[role] = column if role in WIDE else column.reshape(rows) != 0 if role in FLAGS else column.reshape(rows)
     return checked
 
 

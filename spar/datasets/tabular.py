@@ -1,6 +1,7 @@
 """A table with a row for each step."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ def read(path: Path, horizon: int | None, mapping: Mapping[str, str]) -> Dataset
     optional = [role for role in steps.NAMES if role not in steps.REQUIRED]
     table, columns = read_table(path, steps.REQUIRED, optional, mapping, steps.NAMES), {}
     for role in table.columns:
-        if role == "episode_id":
+        if role in steps.LABELS:
             columns[role] = table.episodes(role)
         else:
             columns[role] = table.arrays(role) if role in steps.WIDE else table.numbers(role)
@@ -24,6 +25,7 @@ def read(path: Path, horizon: int | None, mapping: Mapping[str, str]) -> Dataset
     if horizon == 1 and not {"terminated", "done"} & columns.keys():  # a single decision has nothing after it
         columns["terminated"] = np.ones(len(table), bool)
     try:
-        return steps.as_dataset(columns, horizon, "table")
+        dataset = steps.as_dataset(columns, horizon, "table")
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
+    return replace(dataset, layout=table.layout("observation")).noting(*steps.unread(table.unread))

@@ -32,6 +32,7 @@ SCHEMA = pa.schema(
         "end": pa.string(),
         "late_reward": pa.float64(),
         "event_id": pa.string(),
+        "retry": pa.bool_(),
     }
 )
 _GROUP_BYTES = 2**21
@@ -59,9 +60,8 @@ def compact(folder: Path) -> None:
 def groups(path: Path, skipped: Collection[str]) -> Iterator[Columns]:
     with pq.ParquetFile(path) as file:
         for index in range(file.num_row_groups):
-            table = file.read_row_group(
-                index, [name for name in SCHEMA.names if name not in skipped], use_threads=False
-            )
+            names = [name for name in file.schema_arrow.names if name not in skipped]
+            table = file.read_row_group(index, names, use_threads=False)
             yield {name: _cells(table[name].combine_chunks()) for name in table.column_names}
 
 

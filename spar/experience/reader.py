@@ -79,40 +79,57 @@ class ExperienceReader:
         current = self._unsettled.get(entry.episode_id)
         if entry.late_reward is not None:
             if current:
-                current.events.setdefault(entry.event_id or entry.step, entry)
+                current.take_late_reward(entry)
         elif current and current.repeats(entry):
             current.steps[-1] = entry  # the client acts on the last answer that it gets
+            current.retried |= entry.step == 0
         elif entry.step == 0:
             self._begin(entry, current)
-        elif current and not current.over:
+        elif current is None:  # the rest of an episode whose start lies before what is read
+            self._close(self._follow(entry, wanted=False), None)
+        elif not current.over:
             self._go_on(current, entry)
+        elif not current.steps:
+            current.heard_at = entry.time
 
     def _begin(self, entry: Entry, namesake: Joining | None) -> None:
-        if namesake:
-            namesake.forfeit(only_late=True)  # a late reward could be meant for either
-            self._settle(namesake)
-        # A first step that follows a reward is no new episode, but the rest of one that its server had not seen.
-        rest = namesake and not namesake.over and entry.previous_reward is not None
-        if entry.time >= self._since and self._version in (None, entry.version) and not rest:
-            current = self._unsettled[entry.episode_id] = Joining(entry, entry.time)
-            if self._in_start_order:
-                self._queue.append(current)
-            self._go_on(current, entry)
+        rest = False
+        if namesake and not namesake.over:
+            if entry.previous_reward is not None and namesake.one_step and self._horizon == 1:
+                self._go_on(namesake, entry._replace(step=1, observation=None, end=None))
+            else:
+                # A first step that follows a reward is no new episode, but the rest of one that its server lost.
+                rest = entry.previous_reward is not None
+                self._close(namesake, None)
+        wanted = entry.time >= self._since and self._version in (None, entry.version) and not rest
+        current = self._follow(entry, wanted)
+        if wanted and self._in_start_order:
+            self._queue.append(current)
+        self._go_on(current, entry)
+
+    def _follow(self, entry: Entry, wanted: bool) -> Joining:
+        current = Joining(entry, entry.time, wanted, earlier := self._unsettled.get(entry.episode_id))
+        if earlier:
+            waiting = not earlier.steps or len(earlier.unrewarded()) > (
+                None in {e.step for e in earlier.events.values()}
+            )
+            current.earlier_owed_until = earlier.heard_at + self._window if waiting else earlier.earlier_owed_until
+        self._unsettled[entry.episode_id] = current
+        return current
 
     def _go_on(self, current: Joining, entry: Entry) -> None:
         current.heard_at, current.one_step = entry.time, False
+        if entry.end == "fault":  # whatever else was lost, a fault is known
+            current.faulted = True
+            return self._close(current, entry._replace(end=None))
         if entry.step != len(current.steps):
             return self._close(current, entry._replace(observation=None, end=None))
-        if entry.end == "fault":
-            current.forfeit()
-            current.faulted = True
-            return self._settle(current)
         if entry.step:
             current.rewards.append(math.nan if entry.previous_reward is None else entry.previous_reward)
         current.whole = bool(entry.end) or entry.step == self._horizon
         if current.whole or entry.version != current.first.version:
             return self._close(current, entry)
-        current.steps.append(current.first if self._skipped else entry)
+        current.steps.append(current.first if self._skipped or not current.wanted else entry)
         if entry.step == 0 and (entry.anonymous or self._horizon == 1):
             current.one_step = self._horizon in (None, 1)
             return self._wait(current)
@@ -122,7 +139,12 @@ class ExperienceReader:
     def _close(self, current: Joining, last: Entry | None) -> None:
         current.over, current.last = True, last
         self._running.pop(current, None)
-        self._wait(current) if current.owed else self._settle(current)
+        if current.faulted:
+            self._report(current)  # no late reward can change it, though one may still come for an earlier step
+        if current.owed and not (current.faulted and not current.steps):
+            self._wait(current)
+        else:
+            self._settle(current)
 
     def _wait(self, current: Joining) -> None:
         heapq.heappush(self._waiting, (current.heard_at + self._window, next(self._arrivals), current))
@@ -132,22 +154,30 @@ class ExperienceReader:
             self._close(silent, None)
         while self._waiting and self._waiting[0][0] < now:
             due, _, current = heapq.heappop(self._waiting)
-            heard_since = current in self._running or due < current.heard_at + self._window
-            if current.episode is None and not heard_since:
-                self._settle(current)
+            if current.settled or current in self._running:
+                continue
+            self._wait(current) if due < current.heard_at + self._window else self._settle(current)
 
     def _settle(self, current: Joining) -> None:
-        del self._unsettled[current.first.episode_id]
-        self._running.pop(current, None)
-        current.settle(self._horizon)
-        if not self._in_start_order:
-            self._queue.append(current)
+        name, earlier = current.first.episode_id, current.earlier
+        if self._unsettled.get(name) is current:
+            del self._unsettled[name]
+            if earlier and not earlier.settled:
+                self._unsettled[name] = earlier
+        self._report(current)
+        current.forget()
+
+    def _report(self, current: Joining) -> None:
+        if current.wanted and current.episode is None:
+            current.episode = current.joined(self._horizon)
+            if not self._in_start_order:
+                self._queue.append(current)
 
     def _segments(self) -> list[str]:
         names = sorted(segments.names_among(path.name for path in self._folder.glob("*")) - self._finished)
         if any(not name.endswith(f".{FORMAT}") for name in names):
             raise BadInput(f"{self._folder} holds experience from a newer spar. Upgrade spar to read it.")
-        return [name for name in names if segments.start_of(name) + SEGMENT_SECONDS >= self._since]
+        return [name for name in names if segments.start_of(name) + SEGMENT_SECONDS >= self._since - self._window]
 
     def _entries(self, name: str, until: float) -> Iterator[Entry]:
         yield Entry(segments.start_of(name))  # so that a merge opens the segment only when its time comes

@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     time: float
     episode_id: str | None = None
     step: int = 0
+    """None for a late reward that named no step, unless the server knew that there was only one."""
     version: int | None = None
     observation: Array | None = None
     action: Array | None = None
@@ -47,6 +48,8 @@ class Entry(NamedTuple):
     end: str | None = None
     late_reward: float | None = None
     event_id: str | None = None
+    retry: bool | None = None
+    """False on a step that cannot be a retry. True on a late reward for a decision that was asked for again."""
 
 
 def frame(columns: Columns) -> bytes:

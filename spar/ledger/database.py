@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 
 from spar.errors import BadInput, Unavailable, first_line
 from spar.ledger import audit, engines, schema
-from spar.ledger.records import Change, Floor, Head, Row, State, Token, Trial, Version, Versions, stored
+from spar.ledger.records import Breach, Change, Floor, Head, Row, State, Token, Trial, Version, Versions, stored
 
 Decision = Callable[[State, float], Change | None]
 """A pure function of the state and the time. None changes nothing."""
@@ -136,7 +136,11 @@ class Ledger:
                 touched = {row["number"] for event in news for row in audit.written(event, Version)}
                 known, query = state.versions, query.where(schema.versions.c.number.in_(touched))
             versions = known.updated(connection.execute(query).all())
-            self._state = state = State(revision, head, stored(Floor, floor) if floor else None, versions, tokens)
+            rows = connection.execute(select(schema.breaches).order_by(schema.breaches.c.number))
+            breaches = {row.number: stored(Breach, row) for row in rows}
+            self._state = state = State(
+                revision, head, stored(Floor, floor) if floor else None, versions, tokens, breaches
+            )
         return state
 
     def _format(self) -> str | None:

@@ -1,6 +1,7 @@
 """One process at a time in a role."""
 
 import os
+import socket
 import threading
 import time
 import uuid
@@ -72,7 +73,10 @@ def roles_held(ledger: Ledger) -> list[str]:
 @cache
 def _machine() -> str:
     """The same for processes that can see each other's ids."""
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{Path('/proc/self/ns/pid').readlink()}"
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{Path('/proc/self/ns/pid').readlink()}"
+    except OSError:  # a system with no /proc has no namespaces of processes either
+        return f"{uuid.getnode():x}/{''.join(socket.gethostname().split())}"
 
 
 def _dead(holder: str) -> bool:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from spar.errors import BadInput, Unavailable
 from spar.record import Record
 from spar.settings import Source, Switch
-from spar.task import Terms
+from spar.task import Task, Terms
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Rule = Literal["floor", "recovery"]
@@ -117,7 +117,28 @@ class Token(Record):
     revoked: bool = False
 
 
-Row = Head | Version | Floor | Trial | Token
+class Breach(Record):
+    """An episode that showed a declared range to be wrong."""
+
+    number: int
+    version: int
+    description: str
+    value: float | None
+    """Its return, if that was under the minimum."""
+    reward_range: tuple[float, float] | None
+    """Otherwise, the range that one of its rewards lay outside."""
+    dismissed: bool = False
+
+    def stands(self, task: Task) -> bool:
+        if self.dismissed:
+            return False
+        if self.value is not None:
+            return task.return_range is not None and self.value < task.return_range[0]
+        then, now = self.reward_range, task.reward_range
+        return then is not None and now is not None and then[0] <= now[0] and now[1] <= then[1]
+
+
+Row = Head | Version | Floor | Trial | Token | Breach
 Written = TypeVar("Written", bound=Record)
 
 
@@ -173,6 +194,7 @@ class State:
     floor: Floor | None = None
     versions: Versions = field(default_factory=lambda: Versions({}))
     tokens: Mapping[str, Token] = field(default_factory=dict)
+    breaches: Mapping[int, Breach] = field(default_factory=dict)
 
     @property
     def incumbent(self) -> Version:
@@ -188,6 +210,9 @@ class State:
         """A revocation holds for a digest, under whatever number it comes back."""
         return {version.digest: version.number for version in self.versions.in_stage({Stage.REVOKED})}
 
+    def standing_breaches(self, task: Task) -> list[Breach]:
+        return [breach for breach in self.breaches.values() if breach.stands(task)]
+
     def version(self, number: int) -> Version:
         if number not in self.versions:
             raise BadInput(f"There is no version {number}. The latest is {len(self.versions)}.")
@@ -200,7 +225,7 @@ class State:
         return served and self.versions[number].digest not in self.revoked
 
     def after(self, change: Change) -> "State":
-        head, floor, tokens = self.head, self.floor, dict(self.tokens)
+        head, floor, tokens, breaches = self.head, self.floor, dict(self.tokens), dict(self.breaches)
         for row in change.rows:
             match row:
                 case Head():
@@ -209,5 +234,7 @@ class State:
                     floor = row
                 case Token():
                     tokens[row.name] = row
+                case Breach():
+                    breaches[row.number] = row
         versions = self.versions.updated(row for row in change.rows if isinstance(row, Version))
-        return State(self.revision + 1, head, floor, versions, tokens)
+        return State(self.revision + 1, head, floor, versions, tokens, breaches)

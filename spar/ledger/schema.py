@@ -2,9 +2,9 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
 
-from spar.ledger.records import Floor, Head, Row, Token, Trial, Version
+from spar.ledger.records import Breach, Floor, Head, Row, Token, Trial, Version
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = MetaData()
 OptionalJSON = JSON(none_as_null=True)
@@ -107,6 +107,16 @@ tokens = Table(
     Column("created_at", Double, nullable=False),
     Column("revoked", Boolean, nullable=False),
 )
+breaches = Table(
+    "breaches",
+    metadata,
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("version", Integer, nullable=False),
+    Column("description", Text, nullable=False),
+    Column("value", Double),
+    Column("reward_range", OptionalJSON),
+    Column("dismissed", Boolean, nullable=False),
+)
 notes = Table(
     "notes",
     metadata,
@@ -114,4 +124,11 @@ notes = Table(
     Column("content", JSON, nullable=False),
 )
 
-TABLE_OF: dict[type[Row], Table] = {Head: head, Version: versions, Floor: floors, Trial: trials, Token: tokens}
+TABLE_OF: dict[type[Row], Table] = {
+    Head: head,
+    Version: versions,
+    Floor: floors,
+    Trial: trials,
+    Token: tokens,
+    Breach: breaches,
+}

@@ -19,7 +19,7 @@ def claim(floor=5.0, **requirements):
 def evidence(disasters, seed=0, size=4000):
     """Returns of 9, but for a share that are 0 and marked as bad."""
     bad = np.random.default_rng(seed).random(size) < disasters
-    result = outcomes.of_returns(np.where(bad, 0.0, 9.0), 10)
+    result = outcomes.of_returns(np.where(bad, 0.0, 9.0), (0, 10))
     result["bad"] = bad
     return result
 

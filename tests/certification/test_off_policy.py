@@ -14,8 +14,8 @@ from certification.off_policy.diagnosis import Diagnosis
 from controller.terminal import follow
 from spar.errors import BadInput, Refused
 from spar.policy import Spaces
+from spar.rollouts import Simulators
 from spar.runner import Runner
-from spar.simulator import Simulators
 from spar.task import Task, Terms
 from tests import graphs, tasks
 from tests.rig import policy_of
@@ -43,6 +43,7 @@ def play(policy, count, horizon=3, shift=0.0, seed=0):
         np.ones((taken.sum(), 0), bool),
         taken.sum(axis=1),
         np.ones(count, bool),
+        np.zeros(count, bool),
         ends.any(axis=1),
         np.full(count, -1),
         np.zeros(count, int),
@@ -73,7 +74,7 @@ def claim_of(task, floor, **more):
 def test_estimates_are_unbiased_and_keep_their_known_limits(policies, margin, shift, task):
     logging, candidate = policies
     runner = Runner(logging)
-    evaluator = Evaluator(Runner(candidate), task, lambda _: runner)
+    evaluator = Evaluator(candidate, task, lambda _: runner)
     evaluator.fit(play(logging, 500, shift=shift, seed=1))
     outcomes, expected = evaluator.outcomes(play(logging, 10_000, shift=shift), margin), truth(candidate, task, shift)
     for side in ("low", "high"):
@@ -89,7 +90,7 @@ TASK = Task(return_range=(0, 3), reward_range=(0, 1), horizon=3)
 def test_the_doubly_robust_estimator_is_chosen_and_is_steadier(policies):
     logging, candidate = policies
     runner = Runner(logging)
-    evaluator = Evaluator(Runner(candidate), TASK, lambda _: runner)
+    evaluator = Evaluator(candidate, TASK, lambda _: runner)
     claim = claim_of(TASK, 0.95 * truth(candidate, TASK), estimator="doubly_robust")
     claim, _ = evaluator.prepare(claim, play(logging, 3000, seed=1))
     log = play(logging, 20_000)
@@ -101,7 +102,7 @@ def test_the_doubly_robust_estimator_is_chosen_and_is_steadier(policies):
 
 def test_missing_rewards_and_abandoned_episodes_only_lower_the_estimate():
     task = Task(return_range=(-3, 0), reward_range=(-1, 0), horizon=3)
-    evaluator, log = Evaluator(Runner(DISCRETE[1]), task), play(DISCRETE[0], 2000, shift=-1)
+    evaluator, log = Evaluator(DISCRETE[1], task), play(DISCRETE[0], 2000, shift=-1)
     full = evaluator.outcomes(log, 0)["low"]
     for lacking in (
         dataclasses.replace(log, rewards=np.where(np.arange(len(log.rewards)) % 3, log.rewards, np.nan)),
@@ -114,14 +115,14 @@ def test_missing_rewards_and_abandoned_episodes_only_lower_the_estimate():
 
 
 def test_a_reward_outside_its_range_voids():
-    outcomes = Evaluator(Runner(DISCRETE[1]), TASK).outcomes(play(DISCRETE[0], 100, shift=0.5), 0)
+    outcomes = Evaluator(DISCRETE[1], TASK).outcomes(play(DISCRETE[0], 100, shift=0.5), 0)
     assert "range of rewards" in judge(claim_of(TASK, 1), [outcomes]).certificate().reason
 
 
 def test_a_long_horizon_is_called_out_of_reach_with_what_would_help():
     task = Task(return_range=(0, 300), reward_range=(0, 1))
     near, far = (policy_of(tasks.linear(g), exploration="gaussian", exploration_scale=0.05) for g in (0.9, 1))
-    evaluator, log = Evaluator(Runner(far), task), play(near, 100, horizon=300)
+    evaluator, log = Evaluator(far, task), play(near, 100, horizon=300)
     why = Diagnosis(evaluator, log).out_of_reach(claim_of(task, 200), evaluator.outcomes(log, 0), 10**6)
     assert "a horizon of at most 9 steps" in why
 
@@ -177,11 +178,11 @@ def test_actions_without_support_are_refused(tmp_path):
     with pytest.raises(Refused, match="no support"):
         certify_table(tmp_path, two_of_three, third, log_prob=two_of_three.log_probs)
     with pytest.raises(Refused, match="no density"):
-        Evaluator(Runner(policy_of(tasks.linear(1))), TASK)
+        Evaluator(policy_of(tasks.linear(1)), TASK)
 
 
 def test_a_recurrent_candidate_is_weighted_with_the_state_that_it_would_have_had():
-    runner = Runner(policy_of(graphs.summing(), exploration="gaussian"))
+    runner = Runner(policy := policy_of(graphs.summing(), exploration="gaussian"))
     episodes = Simulators(Task(env="tests.tasks:SlowFailures"), Path()).run(runner, range(12))
     means = [episode.observations.cumsum(axis=0) for episode in episodes]
     episodes = [
@@ -190,9 +191,9 @@ def test_a_recurrent_candidate_is_weighted_with_the_state_that_it_would_have_had
     ]
     task = Task(return_range=(0, 10))
     log = Log.of(episodes, runner.spec.spaces, Terms(task=task))
-    assert Evaluator(runner, task).outcomes(log, 0)["weight"] == pytest.approx(1, abs=0.02)
+    assert Evaluator(policy, task).outcomes(log, 0)["weight"] == pytest.approx(1, abs=0.02)
 
 
 def test_a_candidate_that_samples_inside_its_graph_is_refused():
     with pytest.raises(Refused, match="no propensity"):
-        Evaluator(Runner(policy_of(graphs.sampling())), Task(return_range=(0, 1)))
+        Evaluator(policy_of(graphs.sampling()), Task(return_range=(0, 1)))

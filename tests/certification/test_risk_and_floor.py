@@ -43,7 +43,7 @@ def test_no_edit_of_the_settings_spends_more_than_the_first_budget(edits):
 
 
 def calibrated(returns, **gate):
-    batches = np.array_split(outcomes.of_returns(returns, 200), len(returns) // 10)
+    batches = np.array_split(outcomes.of_returns(returns, (0, 200)), len(returns) // 10)
     return follow(calibrate(batches, 1, Task(return_range=(0, 200)), 0.025, GateSettings(**gate)), "", "")
 
 

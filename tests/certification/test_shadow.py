@@ -20,7 +20,7 @@ def roll(model, episodes, env="Copy", kwargs=None, requirements=None, exploratio
 
 def test_episodes_count_in_the_order_they_started_and_not_as_they_finish():
     returns = roll(tasks.linear(1), range(200), "SlowFailures", workers=2)["return"]
-    wins = [np.random.default_rng(seeds.EVIDENCE.start + i).random(2)[1] < 0.7 for i in range(200)]
+    wins = [np.random.default_rng(seeds.seed_of(seeds.EVIDENCE.start + i)).random(2)[1] < 0.7 for i in range(200)]
     assert (returns == 10 * np.array(wins)).all()
 
 

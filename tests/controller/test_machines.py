@@ -99,7 +99,7 @@ def test_a_damaged_policy_is_made_again_from_its_spare(workspace):
 
 
 def test_live_evidence_that_comes_back_in_another_order_is_not_resumed():
-    outcomes = of_returns(np.arange(5.0), 10)
+    outcomes = of_returns(np.arange(5.0), (0, 10))
     assert np.concatenate(list(_after(outcomes[:3], [outcomes[:2], outcomes[2:]])))["return"].tolist() == [3, 4]
     with pytest.raises(SimulatorFault):
         list(_after(outcomes[1:3], [outcomes]))

@@ -96,6 +96,9 @@ def test_a_challenger_on_a_real_server_through_an_outage(workspace, tmp_path, mo
         acts.approve(workspace, 2, None, "", "test")
         rig.eventually(lambda: "mlflow" in status(workspace)["troubles"])
         with services.mlflow_server(tmp_path, port):
-            rig.eventually(lambda: champion() == number and not status(workspace)["troubles"])
-            assert (len(client.search_model_versions()), tags()["spar.state"]) == (3, "deployed")
+            rig.eventually(lambda: champion() == "4" and not status(workspace)["troubles"])
+            assert (len(client.search_model_versions()), tags()["spar.state"]) == (4, "deployed")
+            assert client.get_model_version("policy", "4").tags["spar.version"] == tags()["spar.version"] == "2"
+            acting = mlflow.pyfunc.load_model("models:/policy@champion").predict(np.float32([[1], [9]]))
+            assert acting["action"].ravel().tolist() == pytest.approx([0.9, 1])
     assert (rig.kinds(workspace).count("registry_drift"), len(workspace.ledger.state().versions)) == (1, 2)

@@ -59,10 +59,10 @@ def test_overload_is_refused_and_the_rest_is_answered(workspace, monkeypatch):
 
 
 def test_single_decisions_never_displace_a_running_episode_and_a_full_table_refuses_new_ones():
-    places = Places(memoryview(bytearray(256)), timeout=600)
+    places = Places(memoryview(bytearray(320)), timeout=600)
 
     def step(name):
-        return places.admit([(name, None, 0.0, None, 0)], 1, lambda *_: 1)[0][1]
+        return places.admit([(name, None, 0.0, None, 0, 0)], 1, lambda *_: 1, [])[0][1]
 
     assert [step("robot"), step("robot")] == [0, 1]
     for number in range(100):

@@ -1,4 +1,5 @@
 import json
+import select
 import socket
 from contextlib import ExitStack
 from http.client import HTTPResponse
@@ -107,17 +108,18 @@ def test_a_body_over_the_limit_is_refused_before_it_is_read_and_the_connection_l
     assert [reply(wire), reply(wire)] == [(413, None), (200, [1])]
 
 
-def test_unfinished_large_bodies_are_bounded_starve_no_small_request_and_are_let_go(port, wire):
+def test_unfinished_large_bodies_are_bounded_and_starve_no_other_request(port, wire):
     def large():
         wire.sendall(head(2**20) + b'{"observation": [1]}'.ljust(2**20))
         return reply(wire)[0]
 
     with ExitStack() as stack:
-        for _ in range(4):
-            other = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        others = [stack.enter_context(socket.create_connection(("127.0.0.1", port), 60)) for _ in range(4)]
+        for other in others:
             other.sendall(head(MAX_BODY_BYTES) + b" " * (MAX_BODY_BYTES - 1))
         for _ in range(50):  # each is a turn in which the server reads more of the others
             wire.sendall(act(1))
             assert reply(wire) == (200, [1])
-        assert large() == 503
-    rig.eventually(lambda: large() == 200)
+        assert large() == 200
+        (dropped,), _, _ = select.select(others, [], [], 60)
+        assert reply(dropped)[0] == 503

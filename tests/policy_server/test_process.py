@@ -2,6 +2,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -54,39 +55,28 @@ def test_a_killed_server_loses_no_answered_step_and_a_stopped_one_leaves_parquet
 
 
 def test_an_episode_is_joined_whichever_worker_took_its_steps(workspace):
-    with rig.serving(workspace.folder, "serve", "--workers", 2) as (_, url):
-
-        def play():
-            with Client(url) as one, Client(url) as other:
-                reply = other.step(one.start([1.0]), [1.0], 1)
-                other.end(one.step(reply, [1.0], 2), [1.0], 3, terminated=True)
-            return len(list(workspace.experience.glob("*.log"))) == 2
-
-        rig.eventually(play)
-        for _ in range(20):
-            play()
-    episodes = rig.logged(workspace)
-    assert len(episodes) > 20
-    assert {(episode.whole, *episode.rewards) for episode in episodes} == {(True, 1, 2, 3)}
+    with rig.serving(workspace.folder, "serve", "--workers", 2) as (process, url), ExitStack() as stack:
+        one, other = rig.connections_to_each_worker(process, url, stack)
+        for name in map(str, range(20)):
+            for step, http in enumerate((one, other, one)):
+                http.post(
+                    "/v1/act", json={"observation": [1], "episode_id": name, "step": step, "reward": step or None}
+                )
+            other.post(f"/v1/episodes/{name}/end", json={"reward": 3})
+        assert len(list(workspace.experience.glob("*.log"))) == 2
+    assert [(episode.whole, *episode.rewards) for episode in rig.logged(workspace)] == [(True, 1, 2, 3)] * 20
 
 
 def test_workers_share_steps_pins_retries_and_counts(tmp_path):
-    workspace = rig.make_workspace(tmp_path, policy={"exploration": "gaussian"})
-    with (
-        rig.serving(tmp_path, "serve", "--workers", 2) as (_, url),
-        httpx.Client(base_url=url, trust_env=False) as http,
-    ):
-        http.headers["connection"], replies = "close", []
-
-        def step():
+    rig.make_workspace(tmp_path, policy={"exploration": "gaussian"})
+    with rig.serving(tmp_path, "serve", "--workers", 2) as (process, url), ExitStack() as stack:
+        workers = rig.connections_to_each_worker(process, url, stack)
+        for step in range(30):
             body = {"observation": [1], "episode_id": "a", "reward": 1}
-            replies.append(reply := http.post("/v1/act", json=body).json())
-            assert http.post("/v1/act", json=body | {"step": reply["step"]}).json() == reply
-            return len(list(workspace.experience.glob("*.log"))) == 2 and len(replies) > 30
-
-        rig.eventually(step, pause=0.01)
-        assert [reply["step"] for reply in replies] == list(range(len(replies)))
-        assert f"spar_actions_total {2.0 * len(replies)}" in http.get("/metrics").text
+            reply = workers[step % 2].post("/v1/act", json=body).json()
+            assert reply["step"] == step
+            assert workers[1 - step % 2].post("/v1/act", json=body | {"step": step}).json() == reply
+        assert all("spar_actions_total 60.0" in http.get("/metrics").text for http in workers)
 
 
 def test_an_episode_moves_between_two_servers_and_a_rollback_reaches_both(workspace):

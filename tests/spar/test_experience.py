@@ -100,12 +100,37 @@ def test_a_missing_reward_stays_missing(tmp_path, writer):
     assert np.isnan(next(reader(tmp_path).poll()).rewards).all()
 
 
-def test_a_reused_id_gives_its_late_rewards_to_neither_episode_s_advantage(tmp_path, writer):
+@pytest.mark.parametrize(
+    ("story", "returns"),
+    [
+        ("visit 5 visit 7", [5, 7]),
+        ("visit visit 5 7", [None, None]),
+        ("visit visit 5", [None, None]),
+        ("visit 5 visit 7 -9", [None, None]),
+        ("other visit 5", [None]),
+        ("other 5 visit 7", [7]),
+    ],
+)
+def test_a_late_reward_under_a_reused_id_counts_only_if_it_is_plain_whose_it_is(tmp_path, writer, story, returns):
+    for at, event in enumerate(story.split()):
+        if event in ("visit", "other"):
+            step(writer, "a", 0, version=1 + (event == "other"))
+            step(writer, "a", 1, version=1 + (event == "other"), end="terminated")
+        else:
+            late(writer, "a", 0, float(event), str(at))
+    time.sleep(3)
+    rewards = [episode.rewards.item() for episode in reader(tmp_path, window=3, version=1).poll()]
+    assert [None if np.isnan(reward) else reward for reward in rewards] == returns
+
+
+@pytest.mark.parametrize(("sent", "rewards"), [((0, None), [0, 5]), ((None, 0), [5, 0]), ((None, None), [np.nan] * 2)])
+def test_a_reward_that_names_no_step_goes_to_the_only_one_that_lacks_a_reward(tmp_path, writer, sent, rewards):
     step(writer, "a", 0)
-    step(writer, "a", 1, end="terminated")
-    late(writer, "a", 0, 5.0)
-    step(writer, "a", 0)
-    assert np.isnan(next(reader(tmp_path, window=600).poll()).rewards).all()
+    step(writer, "a", 1, sent[0])
+    step(writer, "a", 2, sent[1], end="terminated")
+    late(writer, "a", None, 5.0)
+    time.sleep(WINDOW)
+    np.testing.assert_array_equal(next(reader(tmp_path, window=WINDOW).poll()).rewards, rewards)
 
 
 @pytest.mark.parametrize(

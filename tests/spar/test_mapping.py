@@ -10,9 +10,10 @@ import torch
 
 from spar.errors import BadInput
 from spar.graphs import read_policy
+from spar.rollouts import Simulators
 from spar.runner import Runner
 from spar.settings import PolicySettings
-from spar.simulator import Simulators, spaces_of
+from spar.simulator import spaces_of
 from spar.task import Task
 from tests import graphs, rig, tasks
 from tests.rig import policy_of

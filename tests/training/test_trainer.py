@@ -12,9 +12,10 @@ from controller.loop import Controller
 from controller.rules import events
 from spar.datasets import write_d4rl
 from spar.ledger import Stage
+from spar.rollouts import Simulators
 from spar.runner import Runner
 from spar.settings import Settings
-from spar.simulator import Simulators, spaces_of
+from spar.simulator import spaces_of
 from spar.task import Task
 from tests import rig, tasks
 from training import Trainer, adoption, checkpoints, trainer

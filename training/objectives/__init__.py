@@ -1,9 +1,9 @@
 """Objectives: the losses that differ between algorithms. The learner's one loop runs them all."""
 
-from training.objectives.base import Networks, Objective
+from training.objectives.base import Networks, Objective, advantage_weighted_loss
 from training.objectives.cql import CQL
 from training.objectives.td3 import TD3
 
 OBJECTIVES: dict[str, type[Objective]] = {"td3": TD3, "cql": CQL}
 
-__all__ = ["OBJECTIVES", "Networks", "Objective"]
+__all__ = ["OBJECTIVES", "Networks", "Objective", "advantage_weighted_loss"]

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from spar.simulator import Player
+from spar.rollouts import Player
 from training.actor import Actor
 from training.critics import Critics
 from training.recipes import Recipe
+
+_SHARPNESS = 3.0
 
 
 class Networks(NamedTuple):
@@ -45,3 +48,17 @@ class Objective(nn.Module, ABC):
 def bellman_error(values: Tensor, targets: Tensor) -> Tensor:
     """Each critic's mean squared error, added up."""
     return len(values) * nn.functional.mse_loss(values, targets.expand_as(values))
+
+
+def advantage_weighted_loss(networks: Networks, observations: Tensor, actions: Tensor) -> Tensor:
+    """−exp(A(s, a) / β) log π(a | s), for the discrete actions in the data.
+
+    Critics know nothing of an action that was not taken, and may rate it best. This loss never moves towards one.
+    """
+    chances = networks.actor(observations)
+    with torch.no_grad():
+        taken, expected = (networks.critics(observations, own).mean(dim=0) for own in (actions, chances))
+        advantages = taken - expected
+        weights = (_SHARPNESS * advantages / (advantages.square().mean().sqrt() + 1e-6)).clamp(max=_SHARPNESS).exp()
+    loss: Tensor = -(weights * ((chances * actions).sum(dim=1) + 1e-8).log()).sum() / weights.sum()
+    return loss

@@ -8,16 +8,15 @@ The temperature α is tuned towards an entropy of minus the number of actions. W
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from spar.arrays import Array
-from spar.distributions import Distribution, Gaussian
+from spar.distributions import Distribution, Gaussian, Noise
 from spar.errors import BadInput
-from spar.simulator import Player
+from spar.rollouts import Player
 from training.actor import Actor
 from training.objectives.base import Networks, Objective, bellman_error
 from training.recipes import Recipe
@@ -78,16 +77,14 @@ class CQL(Objective):
 
 
 class _Sampler:
-    dtype: np.dtype[Any] = np.dtype(np.float32)
-
     def __init__(self, objective: CQL, actor: Actor) -> None:
-        self._objective, self._actor = objective, actor
+        self._objective, self._actor, self.spec = objective, actor, actor.policy.spec
 
     @torch.no_grad()
     def advance(
-        self, observations: Array, masks: Array | None, states: Array | None
+        self, observations: Array, masks: Array | None, states: Array | None, noise: Noise | None
     ) -> tuple[Distribution, Array, Array]:
-        rows = torch.tensor(observations.reshape(len(observations), -1), device=self._actor.device)
+        rows = torch.tensor(observations.reshape(len(observations), -1), dtype=torch.float32, device=self._actor.device)
         actions = self._objective.sample(self._actor, rows)[0].numpy(force=True)
         shaped = actions.reshape(-1, *self._actor.policy.spec.spaces.action_shape)
         faults = np.asarray(~np.isfinite(actions).all(axis=1))

@@ -1,4 +1,4 @@
-"""Exploration that is a function of an episode's random seed and its step, so that a retry draws the same."""
+"""Randomness that is a function of an episode's random seed and its step, so that a retry draws the same."""
 
 import math
 from collections.abc import Sequence

@@ -1,0 +1,47 @@
+"""Reading and adding the nodes of an ONNX graph."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from spar.arrays import Array
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return max((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), default=0)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def constants_of(graph: onnx.GraphProto) -> dict[str, Array]:
+    """The initializers, and the outputs of `Constant` nodes that hold dense numbers."""
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for node in (node for node in graph.node if node.op_type == "Constant"):
+        for name, value in attributes_of(node).items():
+            if name == "value":
+                constants[node.output[0]] = numpy_helper.to_array(value)
+            elif name.startswith(("value_float", "value_int")):
+                constants[node.output[0]] = np.array(value, np.float32 if "float" in name else np.int64)
+    return constants
+
+
+class Builder:
+    """Collects new nodes, and names their outputs."""
+
+    def __init__(self, prefix: str) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self._prefix = prefix
+
+    def add(self, operator: str, *inputs: str | Array | np.generic, output: str = "", **attributes: Any) -> str:
+        """Each input is a tensor's name or a constant. Returns the name of the node's output."""
+        names = [given if isinstance(given, str) else self.constant(given) for given in inputs]
+        output = output or f"{self._prefix}.{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, names, [output], **attributes))
+        return output
+
+    def constant(self, value: Array | np.generic) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))

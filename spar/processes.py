@@ -1,0 +1,35 @@
+"""Limits and clean-up for this process and its children."""
+
+import os
+import resource
+import signal
+from contextlib import suppress
+
+_WANTED_FILES = (2**16, 10_240)
+"""macOS refuses the first, even where it reports no hard limit."""
+
+
+def kill_descendants(pid: int, *, and_group: bool = False) -> None:
+    """With `and_group`, also the process group that `pid` leads, which still holds any orphans, and `pid` itself."""
+    import psutil
+
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+    if and_group:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+
+
+def raise_file_limit() -> int:
+    """Returns how many files and sockets this process may now hold open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _WANTED_FILES:
+        wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if soft == resource.RLIM_INFINITY or soft >= wanted:
+            return wanted
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+    return soft
