@@ -19,6 +19,7 @@ from controller.rules.trials import Overtaken
 from spar.errors import Refused, SparError, Unavailable
 from spar.ledger import Stage, State, Version
 from spar.ledger.lease import Lease
+from spar.processes import stopping
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -167,6 +168,8 @@ def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, pag
         doing([*DUTIES, announce], workspace, lease),
     ):
         while not until():
+            if stopping.is_set():
+                raise KeyboardInterrupt
             busy = False
             try:
                 if lease.held:

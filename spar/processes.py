@@ -3,8 +3,11 @@
 import os
 import resource
 import signal
+import threading
 from contextlib import suppress
 
+stopping = threading.Event()
+"""Set by the first signal. Its exception is lost if it lands in a destructor, so each endless loop checks this too."""
 _WANTED_FILES = (2**16, 10_240)
 """macOS refuses the first, even where it reports no hard limit."""
 

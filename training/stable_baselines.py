@@ -28,7 +28,7 @@ def export_sb3(model: Any, path: str | PathLike[str], *, normaliser: Any = None,
     """
     normaliser = model.get_vec_normalize_env() if normaliser is None else normaliser
     if normaliser is None and _was_normalised(model):
-        raise BadInput("This model was trained with VecNormalize. Pass that as `normaliser`.")
+        raise BadInput("This model was trained with VecNormalize. Pass that as `normaliser`, or False if not.")
     if hasattr(model.policy, "lstm_actor") or not isinstance(model.action_space, spaces.Box | spaces.Discrete):
         raise BadInput("export_sb3 takes a model with no recurrent state, and a Box or Discrete action.")
     normaliser = normaliser if normaliser and normaliser.norm_obs else None
@@ -57,23 +57,35 @@ def export_sb3(model: Any, path: str | PathLike[str], *, normaliser: Any = None,
 
 
 def _was_normalised(model: Any) -> bool:
-    """An off-policy model keeps an "original" observation either way: with no normaliser, the one before the last."""
+    """An off-policy model keeps an "original" observation either way: with no normaliser, the one before the last.
+
+    So for one from a file, all there is to go by is whether its last observation could have followed that one.
+    """
     original, last = model._last_original_obs, model._last_obs
     if original is None or not hasattr(model, "replay_buffer"):
         return original is not None
-    if last is not None:
-        named = isinstance(model.observation_space, spaces.Dict)
-        for name, space in model.observation_space.items() if named else [(None, model.observation_space)]:
-            seen, raw = (np.asarray(rows[name] if named else rows) for rows in (last, original))
-            if seen.dtype != raw.dtype or (_within(raw, space) and not _within(seen, space)):
-                return True
-    if model.get_env() is None or last is None:  # it came from a file
-        warnings.warn(
-            "This model's file does not show whether it was trained with VecNormalize, and it is exported without. "
-            "Pass its `normaliser`, or normaliser=False if it had none.",
-            stacklevel=3,
-        )
+    if last is not None and model.get_env() is not None:
+        return False
+    named = isinstance(model.observation_space, spaces.Dict)
+    parts = model.observation_space.items() if named else [(None, model.observation_space)]
+    for name, space in parts if last is not None else ():
+        seen, raw = (np.asarray(rows[name] if named else rows) for rows in (last, original))
+        if seen.dtype != raw.dtype or (_within(raw, space) and not _within(seen, space)):
+            return True
+        magnified = (np.abs(seen) > 0.3) & (np.abs(seen) > 4 * np.abs(raw)) & (seen.dtype == np.float32)
+        if magnified.sum() >= max(2, 0.4 * seen.size) and not _just_reset(model):
+            return True
+    warnings.warn(
+        "This model's file shows no sign of VecNormalize, but cannot rule it out. It is exported without. "
+        "Pass its `normaliser`, or normaliser=False if it had none.",
+        stacklevel=3,
+    )
     return False
+
+
+def _just_reset(model: Any) -> bool:
+    lengths = [episode["l"] for episode in model.ep_info_buffer or ()]
+    return bool(lengths) and (sum(lengths) == model.num_timesteps or model.num_timesteps % max(lengths) == 0)
 
 
 def _within(rows: Array, space: Any) -> bool:

@@ -14,6 +14,7 @@ from spar.ledger import Stage, State
 from spar.ledger.lease import Lease
 from spar.ledger.submission import submit
 from spar.policy import Policy
+from spar.processes import stopping
 from spar.settings import Reset
 from spar.workspace import Workspace
 from training import checkpoints
@@ -44,7 +45,7 @@ def train(workspace: Workspace) -> None:
     """Run the trainer whenever no other process does."""
     with Lease(workspace.ledger, ORIGIN) as lease:
         trainer = None
-        while True:
+        while not stopping.is_set():
             try:
                 trainer = (trainer or Trainer(workspace)) if lease.held else None
                 if not (trainer and trainer.tick()):

@@ -11,6 +11,7 @@ from typer import Option
 
 from controller import logs
 from controller.commands import options
+from spar.processes import kill_descendants, stopping
 
 app = typer.Typer()
 OperatorPort = Annotated[
@@ -23,6 +24,7 @@ def stop_on_signals() -> None:
     stops = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
     def stop(*_: object) -> None:
+        stopping.set()
         for number in stops:
             signal.signal(number, lambda *_: None)  # SIG_IGN makes Python complain of one that is already on its way
         raise KeyboardInterrupt
@@ -55,7 +57,7 @@ def up(
         if train:
             require_extra("torch", "train", otherwise="Or run with --no-train.")
         with Supervisor(workspace.folder, port, train, operator_port=operator_port) as supervisor:
-            while True:
+            while not stopping.is_set():
                 time.sleep(0.2)
                 supervisor.tend()
 
@@ -103,7 +105,6 @@ def train(folder: options.Dir = options.HERE) -> None:
         stop_on_signals()
         logs.start("train")
         workspace = options.workspace_in(folder)
-        from spar.processes import kill_descendants
         from training import train
 
         try:

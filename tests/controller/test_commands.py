@@ -101,7 +101,9 @@ def test_other_bad_input_changes_nothing(workspace):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert "already in use" in refused("up", "--port", busy.getsockname()[1])
     (workspace.folder / "spar.toml").write_text("[gate]\nflor = 1")
-    assert "gate.flor" in refused("status")
+    assert "gate.flor" in spar("status", "--dir", workspace.folder).stderr
+    (workspace.folder / ".spar.toml.last-good").unlink()
+    assert "gate.flor" in refused("approve", 1)
     assert workspace.ledger.state().revision == 2
 
 

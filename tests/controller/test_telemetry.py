@@ -27,12 +27,12 @@ def received(collector, signal):
 
 
 def test_nothing_is_exported_unless_the_variables_ask(monkeypatch):
-    assert [telemetry.exporter(signal) for signal in SIGNALS] == [None] * 3
+    assert [telemetry.exporters(signal) for signal in SIGNALS] == [[]] * 3
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
     monkeypatch.setenv("OTEL_LOGS_EXPORTER", "none")
-    assert [bool(telemetry.exporter(signal)) for signal in SIGNALS] == [True, True, False]
+    assert [bool(telemetry.exporters(signal)) for signal in SIGNALS] == [True, True, False]
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
-    assert [telemetry.exporter(signal) for signal in SIGNALS] == [None] * 3
+    assert [telemetry.exporters(signal) for signal in SIGNALS] == [[]] * 3
 
 
 def test_traces_metrics_and_logs_reach_a_collector(workspace, monkeypatch, tmp_path):

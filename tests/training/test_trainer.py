@@ -19,6 +19,7 @@ from spar.simulator import spaces_of
 from spar.task import Task
 from tests import rig, tasks
 from training import Trainer, adoption, checkpoints, trainer
+from training.blank import beyond_the_data
 
 QUICK = {"hidden_size": 32, "batch_size": 64, "discount": 0.5, "checkpoint_updates": 400, "pretraining_updates": 1000}
 COPY = Task(env="tests.tasks:Copy")
@@ -79,7 +80,7 @@ def test_a_pretrained_policy_improves_through_the_gate(tmp_path, reset):
     assert learning.progress.parent == workspace.ledger.state().head.incumbent
     acts.rollback(workspace, None, "", "test")
     learning.tick()
-    assert (learning.progress.parent, learning.progress.base) == (1, workspace.policy(1).digest)
+    assert (learning.progress.parent, learning.progress.base) == (1, beyond_the_data(workspace.policy(1)).digest)
 
 
 def test_pretraining_beats_the_data(tmp_path):
