@@ -74,9 +74,9 @@ def plan(pilot: Pilot) -> Plan:
 
 def simulated_pilot(claim: Claim, policy: Policy, shadow: Shadow, steps: int) -> Pilot:
     batches, taken = [NOTHING], 0
+    shadow.wait_until_ready()
+    list(shadow.check(policy))
     with closing(shadow.outcomes(policy, seeds.SCREENING.start, range(MOST_ROLLOUTS))) as outcomes:
-        shadow.wait_until_ready()
-        list(shadow.check(policy))
         began = time.monotonic()
         for batch in outcomes:
             batches.append(batch)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -142,37 +142,36 @@ class Shadow:
 
     def check(self, policy: Policy) -> Batches:
         """Refuses a simulator whose episodes the seed does not decide. Yields empty batches while it works."""
-        if self._checked == policy.digest:
-            return
-        self.start()
-        order = {"do": "check", "digest": policy.digest, "several": self._gate.simulators_per_worker > 1}
-        with self._new_job() as job:
-            self._workers[0].send(order | {"job": job}, policy)
-            for reply in self._reply(self._workers[0]):
-                yield NOTHING
-                if reply:
-                    require_in_range(_outcomes(reply), self._terms.task, "an episode that checked the simulator")
-                    self._side_by_side = self._side_by_side if reply["side_by_side"] else 1
-        self._checked = policy.digest
+        return self.outcomes(policy, 0, range(0))
 
-    def outcomes(self, policy: Policy, first: int, episodes: range) -> Batches:
-        """Episode i has the seed `seed_of(first + i)`. Results come in that order, whichever ends first."""
-        if self._checked is None:
-            yield from self.check(policy)
+    def outcomes(self, policy: Policy, first: int, episodes: range, *, check: bool = True) -> Batches:
+        """Episode i has the seed `seed_of(first + i)`. Results come in that order, whichever ends first.
+
+        With each new policy, the first worker checks the simulator, while the others begin on their episodes.
+        """
         self.start()
-        briefed, due = set[Worker](), deque[Worker]()
-        assignments = zip(self._groups(episodes), cycle(self._workers))
+        width, briefed, due = self._side_by_side, set[Worker](), deque[Worker]()
+        orders: Iterator[Message] = (
+            {"do": "play", "seeds": [seed_of(first + index) for index in group]} for group in self._groups(episodes)
+        )
+        if check and self._checked != policy.digest:
+            orders = chain([{"do": "check", "several": self._gate.simulators_per_worker > 1}], orders)
+        assignments = zip(orders, cycle(self._workers))
         with self._new_job() as job:
-            order = {"job": job, "do": "play", "digest": policy.digest}
-            while True:
-                for group, worker in islice(assignments, _ORDERS_AHEAD * len(self._workers) - len(due)):
-                    seeds = [seed_of(first + index) for index in group]
-                    worker.send(order | {"seeds": seeds}, None if worker in briefed else policy)
+            about = _about(policy) | {"job": job}
+            while width == self._side_by_side:
+                for order, worker in islice(assignments, _ORDERS_AHEAD * len(self._workers) - len(due)):
+                    worker.send(about | order, None if worker in briefed else policy)
                     briefed.add(worker)
                     due.append(worker)
                 if not due:
                     return
-                yield from (_outcomes(reply) if reply else NOTHING for reply in self._reply(due.popleft()))
+                for reply in self._reply(due.popleft()):
+                    if reply and "side_by_side" in reply:
+                        require_in_range(_outcomes(reply), self._terms.task, "an episode that checked the simulator")
+                        self._checked, self._side_by_side = policy.digest, width if reply["side_by_side"] else 1
+                    yield _outcomes(reply) if reply and "side_by_side" not in reply else NOTHING
+        yield from self.outcomes(policy, first, episodes)  # what was played side by side is of no use
 
     def close(self) -> None:
         while self._workers:
@@ -216,6 +215,12 @@ class Shadow:
             size = min(2 ** max(start.bit_length() - 3, 1), self._side_by_side)
             yield range(start, min(start + size, episodes.stop))
             start += size
+
+
+def _about(policy: Policy) -> Message:
+    from spar.cost import safe_batch_size
+
+    return {"digest": policy.digest, "max_rows": safe_batch_size(policy.graph)}
 
 
 def _outcomes(reply: Message) -> Array:

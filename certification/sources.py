@@ -54,7 +54,7 @@ class Simulated:
         while True:
             pilot = yield from self._pilot(candidate, claim.terms.task, pilot, count)
             known = self._incumbent.get(incumbent.digest, NOTHING)
-            known = yield from self._pilot(incumbent, claim.terms.task, known, count)
+            known = yield from self._pilot(incumbent, claim.terms.task, known, count, check=False)
             self._incumbent = {incumbent.digest: known}
             screening = Screening(pilot, known["low"][:count])
             spent = pilot["steps"].sum() * 2 > self._screening_steps or count >= MOST_ROLLOUTS
@@ -62,10 +62,14 @@ class Simulated:
                 return claim, screening
             count *= 2
 
-    def _pilot(self, policy: Policy, task: Task, known: Array, count: int) -> Generator[None, None, Array]:
+    def _pilot(
+        self, policy: Policy, task: Task, known: Array, count: int, check: bool = True
+    ) -> Generator[None, None, Array]:
         """Extend `known` to `count` episodes on the screening seeds."""
         batches = [known]
-        with closing(self._shadow.outcomes(policy, seeds.SCREENING.start, range(len(known), count))) as outcomes:
+        with closing(
+            self._shadow.outcomes(policy, seeds.SCREENING.start, range(len(known), count), check=check)
+        ) as outcomes:
             for batch in outcomes:
                 require_in_range(batch, task, "a screening episode")
                 batches.append(batch)

@@ -61,7 +61,7 @@ class Worker:
         on_step = self._watching(order["job"], self._episode_seconds * len(order.get("seeds", range(8))))
         on_step()
         if (digest := order["digest"]) not in self._runners:
-            self._runners = {digest: Runner(Policy.load(Path(order["folder"]), digest))}
+            self._runners = {digest: Runner(Policy.load(Path(order["folder"]), digest), max_rows=order["max_rows"])}
         if order["do"] == "check":
             checked = SeedCheck(self._simulators, self._runners[digest], order["several"], on_step).run()
             self._simulators.close(keep=order["several"] * 16)

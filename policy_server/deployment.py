@@ -127,8 +127,8 @@ class Deployment:
 
     def _load_canary(self, version: Version) -> Canary:
         claim = self._workspace.ledger.trial(version.trial or 0).claim
-        policy = self._workspace.policies.get(version.digest)
-        runner = Runner(policy, interrupt=partial(self.require_current, version.number))
+        rows = self._workspace.policies.max_rows(policy := self._workspace.policies.get(version.digest))
+        runner = Runner(policy, interrupt=partial(self.require_current, version.number), max_rows=rows)
         return Canary(Served(version.number, runner, _warm(runner)), claim["canary_share"], claim["max_episodes"])
 
     def _require_unrevoked(self, digest: str) -> None:
@@ -149,8 +149,8 @@ class Deployment:
         return Served(version, *self._runner(state.versions[version].digest))
 
     def _load(self, digest: str) -> tuple[Runner, float]:
-        policy = self._workspace.policies.get(digest)
-        runner = Runner(policy, deployed=True, interrupt=partial(self._require_unrevoked, digest))
+        rows = self._workspace.policies.max_rows(policy := self._workspace.policies.get(digest))
+        runner = Runner(policy, deployed=True, interrupt=partial(self._require_unrevoked, digest), max_rows=rows)
         return runner, _warm(runner)
 
 

@@ -110,7 +110,8 @@ class Front:
         rows = MAX_ROWS if route.endswith(("/batch", "/infer")) else 1
         length = headers.get(b"inference-header-content-length", b"")
         end = int(length) if route.endswith("/infer") and length.isdigit() and len(length) < 10 else len(body)
-        if sum(body.count(mark, 0, end) for mark in b",[{") > _SPARE_VALUES + rows * (row + 32):
+        most = _SPARE_VALUES + rows * (row + 32)
+        if end > 2 * most and sum(body.count(mark, 0, end) for mark in b",[{") > most:
             shape = list(spaces.observation_shape)
             raise Rejection(422, f"The body has too many numbers for {rows:,} observations of the shape {shape}.")
 

@@ -5,6 +5,7 @@ If that cost is small, it is safe to run in any process. Every other graph runs 
 """
 
 import math
+import sys
 from contextlib import suppress
 
 import onnx
@@ -32,12 +33,12 @@ _LINEAR = frozenset(
 _PER_NUMBER, _PER_RANDOM_NUMBER = 10, 100
 
 
-def safe_batch_size(model: onnx.ModelProto) -> int | None:
-    """The most rows that the graph is sure to answer quickly and in little memory, or None if not even one."""
+def safe_batch_size(graph: bytes) -> int:
+    """The most rows that the graph is sure to answer quickly and in little memory. It may be 0."""
     with suppress(Exception):  # whatever ONNX cannot work out is not known to be safe
-        outline = _outline(model)
-        return next((rows for rows in _BATCH_SIZES if _is_cheap(outline, rows)), None)
-    return None
+        outline = _outline(onnx.load_from_string(graph))
+        return next((rows for rows in _BATCH_SIZES if _is_cheap(outline, rows)), 0)
+    return 0
 
 
 def _outline(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -114,3 +115,7 @@ def _products(node: onnx.NodeProto, inputs: list[list[int]], output: list[int]) 
     if kind in _RECURRENT:
         return math.prod(inputs[0][:2]) * (math.prod(inputs[1]) + math.prod(inputs[2]))
     return math.inf
+
+
+if __name__ == "__main__":
+    print(safe_batch_size(sys.stdin.buffer.read()))

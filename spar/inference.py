@@ -4,26 +4,32 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from spar.arrays import Array
-from spar.cost import safe_batch_size
 from spar.errors import BadInput, first_line
+from spar.noise import KEYS
 from spar.policy import Mapping, Parts
-from spar.sampling import KEYS, with_keyed_randomness
 from spar.sandbox import Sandbox
 from spar.sessions import LocalSession, PolicyFault, Port, Session
 
 
-def open_session(content: bytes, *, samples: bool = False) -> Session:
-    """In this process if the graph is sure to be cheap, and otherwise in a sandbox."""
-    try:
-        model = onnx.load_from_string(content)
-        rows = safe_batch_size(model)
-        content = with_keyed_randomness(model).SerializeToString() if samples else content
-    except Exception as error:
-        raise BadInput(f"it is not an ONNX model that spar can run ({first_line(error)})") from None
-    session = LocalSession(content, rows) if rows else Sandbox(content)
+def open_session(content: bytes, *, samples: bool = False, max_rows: int | None = None) -> Session:
+    """In this process if the graph is sure to be cheap, and otherwise in a sandbox.
+
+    A caller that already has the graph's `safe_batch_size` gives it as `max_rows`, which saves importing ONNX.
+    """
+    if samples or max_rows is None:
+        import onnx
+
+        from spar.cost import safe_batch_size
+        from spar.sampling import with_keyed_randomness
+
+        try:
+            max_rows = safe_batch_size(content)
+            content = with_keyed_randomness(onnx.load_from_string(content)).SerializeToString() if samples else content
+        except Exception as error:
+            raise BadInput(f"it is not an ONNX model that spar can run ({first_line(error)})") from None
+    session = LocalSession(content, max_rows) if max_rows else Sandbox(content)
     session.inputs.pop(KEYS, None)
     return session
 

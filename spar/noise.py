@@ -7,6 +7,8 @@ import numpy as np
 
 from spar.arrays import Array
 
+KEYS, KEYS_PER_ROW, PRIME = "spar.random_keys", 5, 2**31 - 1
+"""The input through which a graph that samples gets its randomness: for each row, whole numbers under the prime."""
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +20,7 @@ from spar.settings import ExplorationKind, PolicySettings
 from spar.store import Store
 
 log = logging.getLogger(__name__)
+_MAX_ROWS_FILE = "max_rows.v1"
 
 Parts = tuple[tuple[str, tuple[int, ...]], ...]
 """The name and shape of each part of a vector, in order."""
@@ -121,9 +124,24 @@ class PolicyStore:
         self._folder, self._store = folder, store
 
     def put(self, policy: Policy) -> str:
+        from spar.cost import safe_batch_size
+
         self._store.put(*policy.spare)
         policy.save(self._folder / policy.digest)
+        write_durably(self._folder / policy.digest / _MAX_ROWS_FILE, b"%d" % safe_batch_size(policy.graph))
         return policy.digest
+
+    def max_rows(self, policy: Policy) -> int:
+        """Its `safe_batch_size`. Importing ONNX would stall a server, so another process does that."""
+        path = self._folder / policy.digest / _MAX_ROWS_FILE
+        with suppress(OSError, ValueError):
+            return int(path.read_bytes())
+        rows = subprocess.run(
+            [sys.executable, "-P", "-m", "spar.cost"], input=policy.graph, stdout=subprocess.PIPE
+        ).stdout
+        with suppress(OSError):
+            write_durably(path, rows)
+        return int(rows or 0)
 
     def get(self, digest: str) -> Policy:
         try:

@@ -8,8 +8,8 @@ import numpy as np
 from spar.arrays import Array
 from spar.distributions import Distribution, EpsilonGreedy, Gaussian, Noise, Softmax
 from spar.inference import Graph, Rows, open_session, split
+from spar.noise import KEYS_PER_ROW, PRIME
 from spar.policy import Mapping, Parts, Policy, Spaces
-from spar.sampling import KEYS_PER_ROW, PRIME
 from spar.sandbox import Overrun, Sandbox
 from spar.sessions import PolicyFault, Session
 
@@ -19,7 +19,14 @@ _Outputs = tuple[Array, Array, Array]
 
 
 class Runner:
-    def __init__(self, policy: Policy, *, deployed: bool = False, interrupt: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        deployed: bool = False,
+        interrupt: Callable[[], None] = lambda: None,
+        max_rows: int | None = None,
+    ) -> None:
         """`interrupt` is called between the batches of a long run, and may raise to end it.
 
         Unless the policy is `deployed`, one overrun makes it a fault on every later row. Each overrun takes seconds.
@@ -30,7 +37,7 @@ class Runner:
         self.overrun: str | None = None
         """What the graph did, if it has been given up on."""
         self._deployed, self._interrupt = deployed, interrupt
-        self._session = session = open_session(policy.graph, samples=spec.samples)
+        self._session = session = open_session(policy.graph, samples=spec.samples, max_rows=max_rows)
         self.sandboxed = isinstance(session, Sandbox)
         spaces, mapping = spec.spaces, spec
         if spec.samples and not rows_are_independent(session, spec, spaces.observation_shape, spaces.parts):

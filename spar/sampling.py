@@ -15,10 +15,8 @@ import onnx.inliner
 from onnx import TensorProto
 
 from spar.editing import Builder, attributes_of, opset_of
+from spar.noise import KEYS, KEYS_PER_ROW, PRIME
 
-KEYS, KEYS_PER_ROW = "spar.random_keys", 5
-"""The input that is added to the graph, and its width. Each key is a whole number under `PRIME`."""
-PRIME = 2**31 - 1
 _OLDEST_OPSET = 9
 
 

@@ -37,7 +37,6 @@ class Workspace:
             if not rescue:
                 raise
             self.settings, self.without_settings = self.file.storage_alone(), str(error)
-            log.warning("%s", error)
             if floor := self.ledger.state().floor:
                 self.settings = self.settings.replace(task=floor.terms.task, requirements=floor.terms.requirements)
         files = self.settings.storage.files

@@ -27,7 +27,7 @@ _NOT_GROWING = frozenset(
 def never_faults(policy: Policy) -> bool:
     """For observations up to `LARGEST_OBSERVATION`. False means only that it could not be shown."""
     spec, model = policy.spec, onnx.load_from_string(policy.graph)
-    if spec.output_kind == "index" or spec.states or not safe_batch_size(model):
+    if spec.output_kind == "index" or spec.states or not safe_batch_size(policy.graph):
         return False
     if any(port.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for port in model.graph.input):
         return False

@@ -15,6 +15,10 @@ from tests.rig import policy_of
 SIGNATURE = "(float[N, 1] obs) => (float[N, 1] action)"
 
 
+def rows_of(model):
+    return safe_batch_size(model.SerializeToString())
+
+
 def children():
     return {child.pid for child in psutil.Process().children() if "sandbox" in str(child.cmdline())}
 
@@ -23,10 +27,10 @@ def test_only_a_graph_whose_shapes_bound_its_cost_runs_in_process():
     square = (
         "pairs = Gemm<transB = 1>(obs, obs) wide = Tile(pairs, many) total = ReduceSum(wide) action = Add(obs, total)"
     )
-    assert safe_batch_size(tasks.linear(1)) == safe_batch_size(graphs.summing()) == 4096
-    assert safe_batch_size(graphs.graph(SIGNATURE, f"many = Constant<value_ints = [1, 1000]>() {square}")) == 64
+    assert rows_of(tasks.linear(1)) == rows_of(graphs.summing()) == 4096
+    assert rows_of(graphs.graph(SIGNATURE, f"many = Constant<value_ints = [1, 1000]>() {square}")) == 64
     for model in (graphs.looping(), graphs.greedy(), graphs.slow()):
-        assert safe_batch_size(model) is None
+        assert rows_of(model) == 0
 
 
 def test_an_overrun_is_only_its_own_row_s_fault_once_deployed_and_its_process_ends_with_the_runner():
