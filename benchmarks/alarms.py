@@ -13,14 +13,14 @@ import numpy as np
 from benchmarks.faults import until
 from benchmarks.serving import contestants
 from benchmarks.serving.load import started
-from certification.detector import Detector
-from controller import acts
-from controller.founding import found
-from controller.monitor import Monitor, false_alarm_episodes
-from controller.submitting import submit
-from controller.terminal import number, say, table
 from spar import Client
 from spar.arrays import Array
+from spar.certification.stats.detector import Detector
+from spar.controller import actions
+from spar.controller.candidates.submitting import submit
+from spar.controller.monitor import Monitor, false_alarm_episodes
+from spar.controller.terminal import number, say, table
+from spar.controller.workspace.init import create_workspace
 from spar.experience import ExperienceWriter
 from spar.settings import MonitorSettings, Settings
 from spar.task import Task
@@ -82,12 +82,14 @@ def fewest_episodes(returns: Array, floor: float, spacing: int) -> float:
 def changed_physics(old: Path, new: Path, floor: float, friction: float, mass: float) -> None:
     env: Any = gymnasium.make("Hopper-v5")
     with tempfile.TemporaryDirectory() as folder:
-        workspace = found(Path(folder), Settings.layered({"task": HOPPER.model_dump(), "gate": {"floor": floor}}), old)
+        workspace = create_workspace(
+            Path(folder), Settings.layered({"task": HOPPER.model_dump(), "gate": {"floor": floor}}), old
+        )
         controller = started([*contestants.SPAR, "control", "--dir", folder, "--port", "PORT"], "/healthz")
         with controller, contestants.spar(workspace) as server, Client(f"http://127.0.0.1:{server.port}") as client:
             submit(workspace, str(new), "benchmark")
             until(lambda: workspace.ledger.state().versions[2].verdict)
-            acts.approve(workspace, 2, None, "", "benchmark")
+            actions.approve(workspace, 2, None, "", "benchmark")
             until(lambda: client.decide(env.reset()[0]).version == 2)
             before = client.play(env, 30)
             env.unwrapped.model.geom_friction[:, 0] *= friction

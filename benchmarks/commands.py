@@ -16,11 +16,11 @@ from benchmarks.readers import seconds
 from benchmarks.serving.contestants import SPAR
 from benchmarks.serving.load import started, status_of
 from benchmarks.steering import linear_policy
-from certification import certify_returns
-from controller.acts import commit
-from controller.founding import found
-from controller.rules import events
-from controller.terminal import table
+from spar import certify_returns
+from spar.controller.actions import commit
+from spar.controller.rules import events
+from spar.controller.terminal import table
+from spar.controller.workspace.init import create_workspace
 from spar.settings import PolicySettings, Settings
 
 VERSIONS, ROWS = 100, 100_000
@@ -51,7 +51,7 @@ def timings(folder: Path, scale: int) -> Iterator[tuple[str, float]]:
         yield name, spar(words)
 
     settings = Settings.layered({"task": {"return_range": (0, 200)}, "gate": {"floor": 90, "evidence": "shadow"}})
-    workspace = found(folder, settings, folder / "p.onnx")
+    workspace = create_workspace(folder, settings, folder / "p.onnx")
     for number in range(2, (last := VERSIONS * scale) + 1):
         certify(workspace, workspace.policies.put(linear_policy([0, number], PolicySettings())), rng)
         if number < last:

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from spar.arrays import Array
-from spar.datasets import write_d4rl
+from spar.data.loading import write_d4rl
 from spar.episodes import Episode
 from spar.task import Task
 

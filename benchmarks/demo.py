@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from controller.terminal import number, table
+from spar.controller.terminal import number, table
 
 
 def resident_bytes(pid: int) -> int:
@@ -24,7 +24,7 @@ def resident_bytes(pid: int) -> int:
 
 def run(seed: int) -> list[object]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
-        command = [sys.executable, "-m", "controller", "demo", "--seed", str(seed), "--json", "--dir", folder]
+        command = [sys.executable, "-m", "spar", "demo", "--seed", str(seed), "--json", "--dir", folder]
         began, peak = time.monotonic(), 0
         demo = subprocess.Popen(command, stdout=output)
         while demo.poll() is None:

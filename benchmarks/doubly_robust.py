@@ -6,12 +6,12 @@ import math
 import numpy as np
 
 from benchmarks.steering import Steering
-from certification.certificate import Claim
-from certification.judge import Judge
-from certification.off_policy import Evaluator
-from certification.projection import episodes_to_pass
-from controller.terminal import table
-from spar.runner import Runner
+from spar.certification.judge import Judge
+from spar.certification.off_policy import Evaluator
+from spar.certification.stats.projection import episodes_to_pass
+from spar.claims import Claim
+from spar.controller.terminal import table
+from spar.policy.runner import Runner
 from spar.task import Terms
 
 EARLIER_EPISODES = 2000

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from scipy import optimize, stats
 
-from certification import outcomes
-from certification.certificate import Claim
-from certification.judge import Judge
-from controller.terminal import table
 from spar.arrays import Array
-from spar.tables import read_table
+from spar.certification import outcomes
+from spar.certification.judge import Judge
+from spar.claims import Claim
+from spar.controller.terminal import table
+from spar.data.tables import read_table
 from spar.task import PRESETS, Task, Terms
 
 

@@ -22,9 +22,9 @@ import pyarrow.parquet as pq
 from benchmarks import corridor
 from benchmarks.serving.contestants import SPAR
 from benchmarks.serving.load import free_port, status_of
-from controller.founding import found
-from controller.terminal import say
 from spar import Client, SparError
+from spar.controller.terminal import say
+from spar.controller.workspace.init import create_workspace
 from spar.experience.parquet import compact
 from spar.settings import Settings
 from spar.workspace import Workspace
@@ -46,7 +46,7 @@ class Site:
 
     def __init__(self, folder: Path, scratch: Path) -> None:
         own = {"task": corridor.TASK.model_dump(), "gate": {"floor": 0.5, "workers": 1}}
-        self.workspace = found(folder, Settings.layered(own), walker(scratch / "first.onnx", 0))
+        self.workspace = create_workspace(folder, Settings.layered(own), walker(scratch / "first.onnx", 0))
         self.ports, self.log, self._scratch = [free_port(), free_port()], scratch / "log", scratch
         self._commands = {f"serve {at}": ["serve", "--port", str(port)] for at, port in enumerate(self.ports)}
         self._commands |= {"control 0": ["control"], "control 1": ["control"], "train": ["train"]}

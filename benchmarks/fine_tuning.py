@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks.runs import score
-from controller.terminal import table
+from spar.controller.terminal import table
 
 ENV = "Hopper-v5"
 RECIPES = ("AWAC", "IQL", "TD3PlusBC")
@@ -56,7 +56,7 @@ def main() -> None:
     torch.set_num_threads(1)
     results = {name: fine_tune(name, given.dataset, given.pretraining, given.seconds) for name in given.recipes}
     rows = [(name, f"{best:.0f}", f"{at:.0f}", steps) for name, (best, at, steps) in results.items()]
-    table(["Recipe", "Best score", "After seconds", "Online steps in all"], rows)
+    table(["Config", "Best score", "After seconds", "Online steps in all"], rows)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.runs import Result, Run, perform_all, score
-from controller.terminal import table
+from spar.controller.terminal import table
 
 
 def row(result: Result) -> list[object]:

@@ -11,13 +11,13 @@ import numpy as np
 
 from benchmarks.serving.contestants import SPAR
 from benchmarks.steering import linear_policy
-from certification import outcomes
-from certification.judge import judge
-from controller.acts import commit
-from controller.examination import claim_for
-from controller.founding import found
-from controller.rules import events
-from controller.terminal import say, table
+from spar.certification import outcomes
+from spar.certification.judge import judge
+from spar.controller.actions import commit
+from spar.controller.candidates.evaluation import claim_for
+from spar.controller.rules import events
+from spar.controller.terminal import say, table
+from spar.controller.workspace.init import create_workspace
 from spar.ledger import Change, audit
 from spar.settings import PolicySettings, Settings
 from spar.workspace import Workspace
@@ -61,7 +61,7 @@ def main() -> None:
     settings = Settings.layered({"task": {"return_range": (0, 200)}, "gate": {"floor": 90, "evidence": "shadow"}})
     with tempfile.TemporaryDirectory() as folder:
         (first := Path(folder, "first.onnx")).write_bytes(linear_policy([0], PolicySettings()).graph)
-        workspace = found(Path(folder), settings, first)
+        workspace = create_workspace(Path(folder), settings, first)
         for k in range(1, max(marks) + 1):
             episodes = certify(workspace, f"{k:064x}", rng)
             commit(workspace, events.Approve(k + 1))

@@ -9,8 +9,8 @@ from pathlib import Path
 from scipy import stats
 
 from benchmarks.steering import linear_policy
+from spar.data.tables import read_table
 from spar.settings import PolicySettings
-from spar.tables import read_table
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
         for command, share in (("certify", 0.8), ("plan", 0.8), ("plan", 0.5), ("plan", 0.25)):
             print(f"\nspar {command}, with the floor at {share:.0%} of that rate", flush=True)
             floor = ["--floor", f"{share * rate:.6g}"]
-            subprocess.run([sys.executable, "-m", "controller", command, *question, *floor], cwd=folder, check=False)
+            subprocess.run([sys.executable, "-m", "spar", command, *question, *floor], cwd=folder, check=False)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from controller.terminal import table
 from spar.arrays import Array
-from spar.datasets import read_dataset
+from spar.controller.terminal import table
+from spar.data.loading import read_dataset
 
 
 def columns_of(steps: int) -> dict[str, Array]:

@@ -18,18 +18,18 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from benchmarks.episodes import hoeffding_episodes
-from certification.certificate import Claim
-from certification.inquiries import OnSimulator
-from certification.shadow import Shadow
-from controller.terminal import follow, table
-from spar.graphs import read_policy
-from spar.policy import Policy
-from spar.rollouts import Simulators
-from spar.runner import Runner
+from spar.certification.evidence.inquiries import OnSimulator
+from spar.certification.simulator.pool import RolloutPool
+from spar.claims import Claim
+from spar.controller.terminal import follow, table
+from spar.policy.loading import read_policy
+from spar.policy.runner import Runner
+from spar.policy.spec import Policy
 from spar.settings import GateSettings, PolicySettings
-from spar.simulator import spaces_of
+from spar.simulation.environment import spaces_of
+from spar.simulation.rollouts import Simulators
 from spar.task import Task, Terms
-from training.actor import Actor
+from spar.training.networks.actor import Actor
 
 ENV = "HalfCheetah-v5"
 TERMS = Terms(task=Task(env=ENV).with_preset())
@@ -68,11 +68,11 @@ def speeds(policy: Policy, model: Any, cores: set[int], rounds: int) -> dict[str
 
     peers = [(DummyVecEnv, n) for n in (8, 32, 64)] if len(cores) == 1 else [(SubprocVecEnv, 4)]
     vectors = {f"evaluate_policy, {kind.__name__} of {n}": make_vec_env(ENV, n, vec_env_cls=kind) for kind, n in peers}
-    with Shadow(TERMS, GateSettings(workers=len(cores)), Path()) as shadow:
-        shadow.wait_until_ready()
+    with RolloutPool(TERMS, GateSettings(workers=len(cores)), Path()) as pool:
+        pool.wait_until_ready()
         count = 32 * len(cores)
         contestants: dict[str, Callable[[], float]] = {
-            "spar": lambda: count / seconds(list, shadow.outcomes(policy, 0, range(64, 64 + count))),
+            "spar": lambda: count / seconds(list, pool.outcomes(policy, 0, range(64, 64 + count))),
             "bare env.step, one core": lambda: len(played) / seconds(bare),
         }
         for name, vector in vectors.items():
@@ -92,8 +92,8 @@ def speeds(policy: Policy, model: Any, cores: set[int], rounds: int) -> dict[str
 def our_verdict(policy: Policy, floor: float) -> int:
     """From nothing: starting the workers counts."""
     claim = Claim(terms=TERMS, floor=floor, delta=DELTA, source="shadow", max_episodes=2000)
-    with Shadow(TERMS, GateSettings(), Path()) as shadow:
-        certificate, _ = follow(OnSimulator(claim, policy, shadow, GateSettings(), None).certify(), "spar", "episodes")
+    with RolloutPool(TERMS, GateSettings(), Path()) as pool:
+        certificate, _ = follow(OnSimulator(claim, policy, pool, GateSettings(), None).certify(), "spar", "episodes")
     assert certificate.verdict == "pass"
     return certificate.episodes
 

@@ -15,17 +15,17 @@ import numpy as np
 
 from benchmarks import corridor
 from benchmarks.ungated import deploy_unexamined
-from controller.founding import found
-from controller.loop import Controller
-from spar import seeds
+from spar.controller.loop import Controller
+from spar.controller.workspace.init import create_workspace
 from spar.episodes import Episode
 from spar.experience import ExperienceWriter
-from spar.rollouts import Simulators
-from spar.runner import Runner
+from spar.policy.runner import Runner
 from spar.settings import Settings
+from spar.simulation import seeds
+from spar.simulation.rollouts import Simulators
 from spar.task import Task
+from spar.training.trainer import Trainer
 from spar.workspace import Workspace
-from training import Trainer
 
 REFERENCES = {
     "Hopper-v5": (-20.27, 3234.3),
@@ -88,7 +88,7 @@ def _perform(run: Run) -> Result:
     }
     settings = Settings.layered(ours, tomllib.loads("\n".join(run.settings)))
     with tempfile.TemporaryDirectory() as folder:
-        workspace = found(Path(folder), settings, Path(run.policy) if run.policy else None)
+        workspace = create_workspace(Path(folder), settings, Path(run.policy) if run.policy else None)
         history, simulators = _learn(workspace, run, began), Simulators(task, Path())
         state, deployed = workspace.ledger.state(), []
         for version, steps, seconds in history:

@@ -7,11 +7,11 @@ import gymnasium
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from certification.off_policy import Log
 from spar.arrays import Array
-from spar.graphs import make_policy
-from spar.policy import Policy, Spaces
-from spar.runner import Runner
+from spar.certification.off_policy import Log
+from spar.policy.loading import make_policy
+from spar.policy.runner import Runner
+from spar.policy.spec import Policy, Spaces
 from spar.settings import PolicySettings
 from spar.task import Task
 
@@ -58,7 +58,7 @@ class Steering:
             log_probs[taken],
             masks=np.ones((taken.sum(), 0), bool),
             lengths=taken.sum(axis=1),
-            whole=np.ones(count, bool),
+            complete=np.ones(count, bool),
             faulted=np.zeros(count, bool),
             bad=~going,
             contexts=np.full(count, -1),

@@ -16,12 +16,12 @@ from matplotlib.figure import Figure
 
 from benchmarks import corridor
 from benchmarks.runs import Result, Run, perform_all, score, task_of
-from controller.terminal import table
-from spar.datasets import read_dataset
+from spar.controller.terminal import table
+from spar.data.loading import read_dataset
 from spar.settings import Reset, Settings
-from spar.simulator import spaces_of
-from training import pretrain
-from training.actor import Actor
+from spar.simulation.environment import spaces_of
+from spar.training.networks.actor import Actor
+from spar.training.pretraining import pretrain
 
 BUDGETS = {"corridor": 4000, "Hopper-v5": 12_000}
 COMMON = ("training.updates_per_step=2", "training.checkpoint_updates=4000", "gate.calibration_seconds=5")

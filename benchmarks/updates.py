@@ -13,18 +13,18 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from controller.terminal import table
+from spar.controller.terminal import table
 from spar.episodes import Episode
-from spar.graphs import make_policy
-from spar.policy import Spaces
+from spar.policy.loading import make_policy
+from spar.policy.spec import Spaces
 from spar.settings import PolicySettings, TrainingSettings
-from training.actor import Actor
-from training.blank import blank_graph
-from training.dense import product
-from training.devices import configure_torch
-from training.learner import Learner, Phase
-from training.recipes import PRESETS, Recipe
-from training.replay import Replay
+from spar.training.config import PRESETS, Config
+from spar.training.devices import configure_torch
+from spar.training.learner import Learner, Phase
+from spar.training.networks.actor import Actor
+from spar.training.networks.dense import product
+from spar.training.onnx.initial_graph import initial_graph
+from spar.training.replay import Replay
 
 SPACES = Spaces(observation_shape=(17,), action_shape=(6,), low=(-1,) * 6, high=(1,) * 6)
 RNG = np.random.default_rng(0)
@@ -37,18 +37,18 @@ def episode(steps: int) -> Episode:
     return Episode(observations, actions, RNG.random(steps), terminated=True)
 
 
-def ours(recipe: Recipe, phase: Phase, device: torch.device) -> Work:
-    replay = Replay(SPACES, recipe, 64, device)
+def ours(config: Config, phase: Phase, device: torch.device) -> Work:
+    replay = Replay(SPACES, config, 64, device)
     replay.add(episode(20_000))
-    graph = blank_graph(SPACES, *replay.observation_moments(), recipe.hidden_size, RNG)
+    graph = initial_graph(SPACES, *replay.observation_moments(), config.hidden_size, RNG)
     policy = make_policy(graph, PolicySettings(), SPACES)
-    learner = Learner(Actor(policy, device), replay, recipe)
-    if recipe.penalty == "incumbent":
+    learner = Learner(Actor(policy, device), replay, config)
+    if config.penalty == "incumbent":
         learner.anchor_to(Actor(policy, device))
 
     def work() -> float:
         learner.train(phase)
-        return recipe.round
+        return config.round
 
     return work
 
@@ -114,9 +114,9 @@ def on_a_core(seconds: float, device: torch.device) -> None:
 
 def on_a_gpu(seconds: float, device: torch.device) -> None:
     rows = []
-    for name, recipe in PRESETS.items():
+    for name, config in PRESETS.items():
         contestants = {
-            str(capture): ours(replace(recipe, cuda_graphs=capture), Phase.IMPROVE, device) for capture in (False, True)
+            str(capture): ours(replace(config, cuda_graphs=capture), Phase.IMPROVE, device) for capture in (False, True)
         }
         eager, captured = rates(contestants, seconds, device).values()
         rows.append((name, f"{eager:,.0f}", f"{captured:,.0f}", f"{captured / eager:.1f}"))
@@ -128,7 +128,7 @@ def memory() -> None:
         gc.collect()
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
-    idle, replay = resident(), Replay(SPACES, Recipe(), TrainingSettings().replay_megabytes)
+    idle, replay = resident(), Replay(SPACES, Config(), TrainingSettings().replay_megabytes)
     for _ in range(1000):
         replay.add(episode(1000))
     size = len(replay) * 4 * (17 + 6 + 1 + 17 + 1)

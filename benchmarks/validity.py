@@ -11,20 +11,20 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.steering import Steering, linear_policy
-from certification import outcomes, risk
-from certification.certificate import Claim
-from certification.judge import judge
-from certification.off_policy import Evaluator, Log
-from certification.off_policy.secured import own_outcomes
-from certification.shadow import Shadow
-from controller.terminal import table
-from spar import seeds
 from spar.arrays import Array
+from spar.certification import outcomes, risk
+from spar.certification.judge import judge
+from spar.certification.off_policy import Evaluator, Log
+from spar.certification.off_policy.return_bounds import own_outcomes
+from spar.certification.simulator.pool import RolloutPool
+from spar.claims import Claim
+from spar.controller.terminal import table
 from spar.experience import ExperienceReader, ExperienceWriter
 from spar.ledger import Head
-from spar.policy import Spaces
-from spar.runner import Runner
+from spar.policy.runner import Runner
+from spar.policy.spec import Spaces
 from spar.settings import GateSettings, PolicySettings, ServerSettings
+from spar.simulation import seeds
 from spar.task import Task, Terms
 
 DELTA = 0.05
@@ -81,7 +81,7 @@ def first_to_finish(runs: Array) -> Array:
 
 def tied_in_a_simulator(count: int, _: np.random.Generator) -> Rates:
     task = Task(env="benchmarks.steering:SlowFailures", return_range=(0, 1))
-    with Shadow(Terms(task=task), GateSettings(), Path.cwd()) as shadow:
+    with RolloutPool(Terms(task=task), GateSettings(), Path.cwd()) as shadow:
         batches = shadow.outcomes(linear_policy([0], PolicySettings()), seeds.EVIDENCE.start, range(count * 64))
         runs = np.concatenate(list(batches)).reshape(count, 64)
     return rates(claim_of(task, 0.7, "shadow"), runs, first_to_finish(runs))

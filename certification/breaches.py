@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from certification.outcomes import Ending
 from spar.arrays import Array
+from spar.certification.outcomes import Ending
 from spar.errors import SimulatorFault
 from spar.task import Task
 

@@ -5,12 +5,12 @@ from contextlib import closing
 
 import numpy as np
 
-from certification.certificate import Certificate
-from certification.independence import doubt
-from certification.judge import Judge
-from certification.outcomes import NOTHING
-from certification.projection import out_of_hope
 from spar.arrays import Array
+from spar.certification.judge import Judge
+from spar.certification.outcomes import NOTHING
+from spar.certification.stats.independence import doubt
+from spar.certification.stats.projection import out_of_hope
+from spar.claims import Certificate
 from spar.errors import SimulatorFault
 
 _FEWEST_TO_GIVE_UP = 64

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 from pydantic import ValidationError
 
-from certification.certificate import Certificate
-from certification.judge import judge
-from certification.outcomes import NOTHING, OUTCOME, fingerprint
 from spar.arrays import Array
+from spar.certification.judge import judge
+from spar.certification.outcomes import NOTHING, OUTCOME, fingerprint
+from spar.claims import Certificate
+from spar.data.tables import read_table
 from spar.errors import BadInput, Refused
-from spar.exported import load_exported, save_exported
-from spar.files import write_durably
-from spar.policy import Policy
+from spar.policy.exported import load_exported, save_exported
+from spar.policy.spec import Policy
 from spar.record import explain
-from spar.tables import read_table
+from spar.system.files import write_durably
 
 _COLUMNS = OUTCOME.names or ()
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from certification.breaches import Outlier, OutOfRange, first_outlier
-from certification.certificate import Certificate, Claim, Verdict
-from certification.checks import checks_of, mean_check
-from certification.outcomes import NOTHING, Ending, effective_sample_size, fingerprint
 from spar.arrays import Array
+from spar.certification.breaches import Outlier, OutOfRange, first_outlier
+from spar.certification.outcomes import NOTHING, Ending, effective_sample_size, fingerprint
+from spar.certification.stats.checks import checks_of, mean_check
+from spar.claims import Certificate, Claim, Verdict
 
 _FIRST_STRIDE, _LONGEST_STRIDE = 64, 4096
 

@@ -46,10 +46,10 @@ def of_returns(returns: Array, limits: tuple[float, float]) -> Array:
 def of_rollouts(episodes: Sequence[Episode], terms: Terms) -> Array:
     """An episode that the policy's fault ended scores the worst return, and counts as a bad event."""
     limits = terms.task.declared_range
-    outcomes = of_returns(np.array([e.total(terms.task) if e.whole else limits[0] for e in episodes]), limits)
-    outcomes["bad"] = [not episode.whole or is_bad(episode, terms.requirements) for episode in episodes]
+    outcomes = of_returns(np.array([e.total(terms.task) if e.complete else limits[0] for e in episodes]), limits)
+    outcomes["bad"] = [not episode.complete or is_bad(episode, terms.requirements) for episode in episodes]
     outcomes["context"] = context_numbers([episode.context for episode in episodes], terms.requirements)
-    outcomes["ending"] = [Ending.COMPLETE if episode.whole else Ending.POLICY_FAULT for episode in episodes]
+    outcomes["ending"] = [Ending.COMPLETE if episode.complete else Ending.POLICY_FAULT for episode in episodes]
     outcomes["steps"] = [len(episode) for episode in episodes]
     return outcomes
 

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certification.certificate import Claim
-from certification.off_policy import Evaluator, Log
-from certification.off_policy.diagnosis import Diagnosis
-from certification.off_policy.secured import own_outcomes
-from certification.outcomes import NOTHING, effective_sample_size
-from certification.projection import episodes_to_pass, resampled_episodes_to_pass
-from certification.screening import FEWEST_EPISODES, MOST_ROLLOUTS
-from certification.shadow import Shadow
-from certification.sources import RecentEpisodes, logging_policies, require_propensities
-from spar import seeds
 from spar.arrays import Array
+from spar.certification.evidence.source import RecentEpisodes, logging_policies, require_propensities
+from spar.certification.off_policy import Evaluator, Log
+from spar.certification.off_policy.diagnosis import Diagnosis
+from spar.certification.off_policy.return_bounds import own_outcomes
+from spar.certification.outcomes import NOTHING, effective_sample_size
+from spar.certification.screening import FEWEST_EPISODES, MOST_ROLLOUTS
+from spar.certification.simulator.pool import RolloutPool
+from spar.certification.stats.projection import episodes_to_pass, resampled_episodes_to_pass
+from spar.claims import Claim
 from spar.errors import Refused
-from spar.policy import Policy
+from spar.policy.spec import Policy
 from spar.record import Record
+from spar.simulation import seeds
 from spar.workspace import Workspace
 
 
@@ -72,7 +72,7 @@ def plan(pilot: Pilot) -> Plan:
     )
 
 
-def simulated_pilot(claim: Claim, policy: Policy, shadow: Shadow, steps: int) -> Pilot:
+def simulated_pilot(claim: Claim, policy: Policy, shadow: RolloutPool, steps: int) -> Pilot:
     batches, taken = [NOTHING], 0
     shadow.wait_until_ready()
     list(shadow.check(policy))

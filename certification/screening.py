@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certification.certificate import Claim
-from certification.outcomes import Ending
-from certification.projection import episodes_to_pass
 from spar.arrays import Array
+from spar.certification.outcomes import Ending
+from spar.certification.stats.projection import episodes_to_pass
+from spar.claims import Claim
 
 FEWEST_EPISODES = 8
 FEWEST_LOGGED_EPISODES = 200

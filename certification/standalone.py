@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sized
 
 import numpy as np
 
-from certification import outcomes
-from certification.certificate import Certificate, Claim
-from certification.drawing import concluded
-from certification.judge import judge
 from spar.arrays import Array
+from spar.certification import outcomes
+from spar.certification.drawing import concluded
+from spar.certification.judge import judge
+from spar.claims import Certificate, Claim
 from spar.errors import BadInput
 from spar.settings import BoundKind
 from spar.task import Task, Terms

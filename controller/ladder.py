@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from certification.sources import RecentEpisodes
 from spar.arrays import Array
+from spar.certification.evidence.source import RecentEpisodes
 from spar.errors import Refused
 from spar.ledger import Version
-from spar.policy import Policy
-from spar.runner import Runner
+from spar.policy.runner import Runner
+from spar.policy.spec import Policy
 from spar.workspace import Workspace
 
 RECENT_STEPS = 4096

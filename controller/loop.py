@@ -6,42 +6,46 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from controller import acts, retention, traces, webhook
-from controller.acts import CONTROLLER, commit
-from controller.duties import TROUBLE, Duty, doing
-from controller.examination import Examiner, Steps
-from controller.ladder import next_rung
-from controller.monitor import Monitor
-from controller.registry import Registry
-from controller.rules import breaches, events, floors
-from controller.rules.candidates import ladder_under_way
-from controller.rules.trials import Overtaken
+from spar.controller import actions
+from spar.controller.actions import CONTROLLER, commit
+from spar.controller.background import ERROR_TOPIC, BackgroundTask, running_tasks
+from spar.controller.candidates.evaluation import Evaluation, Steps
+from spar.controller.integrations import traces, webhook
+from spar.controller.integrations.registry import Registry
+from spar.controller.ladder import next_rung
+from spar.controller.monitor import Monitor
+from spar.controller.rules import breaches, events, floors
+from spar.controller.rules.candidates import ladder_under_way
+from spar.controller.rules.trials import Overtaken
+from spar.controller.workspace import retention
 from spar.errors import Refused, SparError, Unavailable
 from spar.ledger import Stage, State, Version
 from spar.ledger.lease import Lease
-from spar.processes import stopping
+from spar.system.processes import stopping
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
 IDLE_SECONDS, _UNDO_SECONDS = 0.1, 600
-DUTIES = (
-    Duty("monitor", lambda workspace: Monitor(workspace).tick, 0.2, "Live returns are not being watched"),
-    Duty("mlflow", lambda workspace: Registry(workspace).sync, 0.2, "MLflow is behind the ledger, and will catch up"),
-    Duty("webhook", webhook.start, 0.2, "The webhook is behind the ledger, and will catch up"),
-    Duty("traces", traces.start, 0.5, "Traces are behind the ledger, and will catch up"),
-    Duty("retention", retention.start, 600, "Old experience is not being deleted"),
+TASKS = (
+    BackgroundTask("monitor", lambda workspace: Monitor(workspace).tick, 0.2, "Live returns are not being watched"),
+    BackgroundTask(
+        "mlflow", lambda workspace: Registry(workspace).sync, 0.2, "MLflow is behind the ledger, and will catch up"
+    ),
+    BackgroundTask("webhook", webhook.start, 0.2, "The webhook is behind the ledger, and will catch up"),
+    BackgroundTask("traces", traces.start, 0.5, "Traces are behind the ledger, and will catch up"),
+    BackgroundTask("retention", retention.start, 600, "Old experience is not being deleted"),
 )
 
 
 class Controller:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._examiner = Examiner(workspace)
+        self._evaluation = Evaluation(workspace)
         self._settings = workspace.settings
         self._unedited: State | None = None
         """The state at the last tick before the settings were edited."""
         self._edited_at = -math.inf
-        self._examined: Version | None = None
+        self._evaluated: Version | None = None
         self._steps: Steps | None = None
         self._unswitchable: set[int] = set()
 
@@ -50,24 +54,28 @@ class Controller:
         self._follow_settings()
         state = self._workspace.ledger.state()
         if floors.mismatch(state, self._workspace.settings):
-            self._drop_examination()
+            self._drop_evaluation()
             before = state.revision
             state = commit(self._workspace, events.SettingsRead())
             if state.revision == before:
                 return self._refuse_all(state)
         state = self._reinstate(state)
-        return self._promote(state) or self._examine(state)
+        return self._promote(state) or self._evaluate(state)
 
     def close(self) -> None:
-        self._drop_examination()
-        self._examiner.close()
+        self._drop_evaluation()
+        self._evaluation.close()
 
     def _follow_settings(self) -> None:
         workspace = self._workspace
         workspace.reload()
         if workspace.settings != self._settings:
             self.close()
-            self._settings, self._examiner, self._edited_at = workspace.settings, Examiner(workspace), time.monotonic()
+            self._settings, self._evaluation, self._edited_at = (
+                workspace.settings,
+                Evaluation(workspace),
+                time.monotonic(),
+            )
             self._unswitchable.clear()
 
     def _reinstate(self, state: State) -> State:
@@ -96,13 +104,13 @@ class Controller:
         if ladder := ladder_under_way(state):
             for rung in (version for version in waiting if version.rung_of):
                 return self._attempt(
-                    rung, lambda number: acts.approve(workspace, number, "hard", "A rung.", CONTROLLER)
+                    rung, lambda number: actions.approve(workspace, number, "hard", "A rung.", CONTROLLER)
                 )
             return not any(version.rung_of for version in state.candidates) and self._attempt(ladder, self._climb)
         if workspace.settings.promotion.approval == "automatic":
             for version in (version for version in waiting if version.number not in self._unswitchable):
                 try:
-                    acts.approve(workspace, version.number, None, "Approved automatically.", CONTROLLER)
+                    actions.approve(workspace, version.number, None, "Approved automatically.", CONTROLLER)
                 except Unavailable:
                     raise
                 except SparError as error:
@@ -132,40 +140,42 @@ class Controller:
             events.Arrive(number) if tau == 1 else events.AddRung(number, workspace.policies.put(policy), tau),
         )
 
-    def _examine(self, state: State) -> bool:
+    def _evaluate(self, state: State) -> bool:
         """One candidate at a time: one whose risk is spent, then a rung, then the oldest."""
         waiting = breaches.obstacle(state, self._workspace.settings)  # a trial keeps its risk, and goes on afterwards
         stages = (Stage.SCREENING,) if waiting else (Stage.SCREENING, Stage.CERTIFYING)
         queue = [version for version in state.candidates if version.state in stages]
         version = min(queue, key=lambda v: (v.state is Stage.SCREENING, v.rung_of is None), default=None)
-        if version != self._examined:
-            self._drop_examination()
+        if version != self._evaluated:
+            self._drop_evaluation()
         if version is None:
             return False
-        self._examined, self._steps = version, self._steps or self._examiner.examine(version)
+        self._evaluated, self._steps = version, self._steps or self._evaluation.evaluate(version)
         try:
             next(self._steps)
         except (StopIteration, Overtaken):
-            self._drop_examination()
+            self._drop_evaluation()
         except BaseException:
-            self._drop_examination()
+            self._drop_evaluation()
             raise
         return True
 
-    def _drop_examination(self) -> None:
+    def _drop_evaluation(self) -> None:
         if self._steps:
             self._steps.close()
-        self._examined = self._steps = None
+        self._evaluated = self._steps = None
 
 
 def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, page: str | None = None) -> None:
     """Run the controller whenever no other process does."""
     complaint, noted = "", None
-    announce = Duty("page", lambda _: workspace.ledger.note("page", page), 1, "The page's address is not noted")
+    announce = BackgroundTask(
+        "page", lambda _: workspace.ledger.note("page", page), 1, "The page's address is not noted"
+    )
     with (
         Lease(workspace.ledger, "controller") as lease,
         closing(Controller(workspace)) as controller,
-        doing([*DUTIES, announce], workspace, lease),
+        running_tasks([*TASKS, announce], workspace, lease),
     ):
         while not until():
             if stopping.is_set():
@@ -183,7 +193,9 @@ def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, pag
                     log.error("%s", complaint := str(error))
             if lease.held and complaint != noted:
                 with suppress(Unavailable):
-                    workspace.ledger.note(f"{TROUBLE}gate", f"The gate is stuck: {complaint}" if complaint else None)
+                    workspace.ledger.note(
+                        f"{ERROR_TOPIC}gate", f"The gate is stuck: {complaint}" if complaint else None
+                    )
                     noted = complaint
             if not busy:
                 time.sleep(IDLE_SECONDS)

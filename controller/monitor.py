@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from certification.breaches import under_minimum
-from certification.detector import Detector
-from controller import acts
-from controller.calibration import breach_of
-from controller.rules import events
-from controller.rules.trials import Overtaken
-from controller.terminal import number
 from spar.arrays import Array
+from spar.certification.breaches import under_minimum
+from spar.certification.stats.detector import Detector
+from spar.controller import actions
+from spar.controller.candidates.calibration import breach_of
+from spar.controller.rules import events
+from spar.controller.rules.trials import Overtaken
+from spar.controller.terminal import number
 from spar.episodes import Episode
 from spar.errors import BadInput
 from spar.ledger import State
@@ -114,7 +114,7 @@ class Watch:
 
 
 def _return_of(episode: Episode, task: Task) -> float:
-    return episode.total(task) if episode.whole else np.nan
+    return episode.total(task) if episode.complete else np.nan
 
 
 class Monitor:
@@ -173,17 +173,17 @@ class Monitor:
                     f"the live episode {episode.id!r}, at {when},",
                     under_minimum(at, float(returns[at]), low),
                 )
-                acts.commit(self._workspace, breach_of(state.head.incumbent, name, outlier), ACTOR)
+                actions.commit(self._workspace, breach_of(state.head.incumbent, name, outlier), ACTOR)
 
     def _raise(self, alarm: events.Alarm) -> None:
         with suppress(Overtaken):
             try:
-                acts.go_back(
+                actions.go_back(
                     self._workspace, replace(alarm, may_roll_back=self._workspace.settings.monitor.rollback), ACTOR
                 )
             except BadInput as error:
                 stuck = replace(alarm, reason=f"{alarm.reason} {error}", may_roll_back=False)
-                acts.commit(self._workspace, stuck, ACTOR)
+                actions.commit(self._workspace, stuck, ACTOR)
 
     def _note(self, state: State, watch: Watch) -> None:
         now, version, before = time.time(), state.head.incumbent, self._noted
@@ -196,7 +196,7 @@ class Monitor:
             reason = (
                 f"{watch.unknown:,} of {watch.episodes:,} live episodes lack a reward or an end, and count as the best."
             )
-            acts.commit(self._workspace, events.Alert("rewards_missing", version, reason), ACTOR)
+            actions.commit(self._workspace, events.Alert("rewards_missing", version, reason), ACTOR)
             note["alerted_at"] = now
         if note != before:
             self._workspace.ledger.note(TOPIC, note)

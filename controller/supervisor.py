@@ -78,7 +78,7 @@ class Supervisor:
 
     def _start(self, child: _Child) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "controller", *child.arguments],
+            [sys.executable, "-P", "-m", "spar", *child.arguments],
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,

@@ -14,18 +14,18 @@ from typing import Any
 import uvicorn
 from uvicorn.supervisors import Multiprocess
 
-from policy_server.app import create_app
-from policy_server.connection import MAX_CONNECTIONS, Connection
-from policy_server.front import Front
-from policy_server.shared import SharedFile
-from spar.access import ACTING, listen
 from spar.experience.sharing import shipping
-from spar.processes import raise_file_limit
+from spar.ledger.access import ACTING, listen
+from spar.policy_server.http.app import create_app
+from spar.policy_server.http.connection import MAX_CONNECTIONS, Connection
+from spar.policy_server.http.router import Router
+from spar.policy_server.shared_memory import SharedFile
+from spar.system.processes import raise_file_limit
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
 _OWN_FILES = 256
-"""Kept free of connections: for the log, the ledger, policies, and connections that are being accepted."""
+"""CachedState free of connections: for the log, the ledger, policies, and connections that are being accepted."""
 _WORKER_PATIENCE_SECONDS = 120
 """On a busy machine a worker is slow to start, and uvicorn would kill it after five."""
 
@@ -61,7 +61,7 @@ def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> No
             uvicorn.Server(config).run()
 
 
-def _worker_app(folder: Path, memory: SharedFile | None) -> Front:
+def _worker_app(folder: Path, memory: SharedFile | None) -> Router:
     """Called in the worker's event loop, once uvicorn has taken the signals."""
     workspace, loop = Workspace(folder), asyncio.get_running_loop()
     Connection.limit = max(min(raise_file_limit() - _OWN_FILES, MAX_CONNECTIONS), 16)

@@ -18,7 +18,7 @@ class Episode:
     final_observation: Array | None = None
     terminated: bool = False
     """Whether it reached a terminal state, as opposed to running out of time."""
-    whole: bool = True
+    complete: bool = True
     """False if it was cut off, abandoned, or passed from one version to another."""
     faulted: bool = False
     """Whether it ended because the policy gave no usable action."""

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from spar.errors import BadInput
-from spar.files import write_durably
 from spar.settings import Settings, StorageSettings, from_environment
+from spar.system.files import write_durably
 
 log = logging.getLogger(__name__)
 SETTINGS_FILE, LAST_GOOD_FILE = "spar.toml", ".spar.toml.last-good"

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from spar.errors import BadInput
 from spar.ledger import Ledger
-from spar.policy import Policy, PolicyStore
+from spar.policy.spec import Policy, PolicyStore
 from spar.settings import Settings
 from spar.settings_file import LAST_GOOD_FILE, SETTINGS_FILE, SettingsFile
-from spar.store import Store
+from spar.system.store import Store
 
 if TYPE_CHECKING:
-    from spar.datasets import Dataset
+    from spar.data.loading import Dataset
     from spar.experience import ExperienceReader
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Workspace:
         return ledger
 
     def dataset(self) -> "Dataset | None":
-        from spar.datasets import read_dataset
+        from spar.data.loading import read_dataset
 
         training = self.settings.training
         if training.dataset is None:

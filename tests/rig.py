@@ -12,14 +12,15 @@ import httpx
 import psutil
 from fastapi.testclient import TestClient
 
-from controller import acts, submitting
-from controller.founding import found
-from controller.loop import Controller
-from controller.rules import events
-from policy_server.app import create_app
-from spar.access import hashed
+from spar.controller import actions
+from spar.controller.candidates import submitting
+from spar.controller.loop import Controller
+from spar.controller.rules import events
+from spar.controller.workspace.init import create_workspace
 from spar.experience import ExperienceReader
-from spar.graphs import make_policy
+from spar.ledger.access import hashed
+from spar.policy.loading import make_policy
+from spar.policy_server.http.app import create_app
 from spar.settings import PolicySettings, ServerSettings, Settings
 from spar.settings_file import SETTINGS_FILE
 from tests import tasks
@@ -40,7 +41,7 @@ def make_workspace(folder, model=None, base=COPY, **sections):
     """By default on `Copy`, with a first policy worth 6.5 and a floor of 6."""
     folder.mkdir(exist_ok=True)
     first = tasks.save(model or tasks.linear(0.3), folder / "first.onnx")
-    return found(folder, Settings.layered(base, sections), first)
+    return create_workspace(folder, Settings.layered(base, sections), first)
 
 
 def edit(workspace, **sections):
@@ -56,12 +57,12 @@ def offer(workspace, model):
 def promote(workspace, gain=0.9):
     number = offer(workspace, tasks.linear(gain))
     settle(workspace)
-    acts.approve(workspace, number, None, "", "test")
+    actions.approve(workspace, number, None, "", "test")
     return number
 
 
 def token(workspace, name, role):
-    acts.commit(workspace, events.IssueToken(name, role, hashed(f"secret-of-{name}".encode())), "test")
+    actions.commit(workspace, events.IssueToken(name, role, hashed(f"secret-of-{name}".encode())), "test")
     return {"authorization": f"Bearer secret-of-{name}"}
 
 

@@ -10,7 +10,7 @@ import torch
 from spar.arrays import Array
 from spar.record import Record
 from spar.settings import Reset
-from training.learner import Learner
+from spar.training.learner import Learner
 
 
 class Progress(Record):

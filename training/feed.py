@@ -7,23 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from spar import seeds
-from spar.datasets import read_dataset, write_d4rl
+from spar.data.loading import read_dataset, write_d4rl
 from spar.episodes import Episode
 from spar.errors import SimulatorFault
-from spar.policy import Policy, Spaces
-from spar.rollouts import Player, Simulators
-from spar.runner import Runner
+from spar.policy.runner import Runner
+from spar.policy.spec import Policy, Spaces
+from spar.simulation import seeds
+from spar.simulation.rollouts import Player, Simulators
+from spar.training.config import Config
+from spar.training.networks.actor import action_scale
+from spar.training.replay import Replay
 from spar.workspace import Workspace
-from training.actor import action_scale
-from training.recipes import Recipe
-from training.replay import Replay
 
 log = logging.getLogger(__name__)
 
 
 def noisy(policy: Policy, noise: float) -> Runner:
-    if policy.spec.spaces.choices:
+    if policy.spec.spaces.n_actions:
         return Runner(policy.exploring("epsilon_greedy", noise))
     return Runner(policy.exploring("gaussian", noise * float(action_scale(policy).mean())))
 
@@ -31,8 +31,8 @@ def noisy(policy: Policy, noise: float) -> Runner:
 class Feed:
     """All three are on disk, so a trainer that starts again gets the same replay."""
 
-    def __init__(self, workspace: Workspace, spaces: Spaces, replay: Replay, recipe: Recipe) -> None:
-        self._workspace, self._replay, self._recipe = workspace, replay, recipe
+    def __init__(self, workspace: Workspace, spaces: Spaces, replay: Replay, config: Config) -> None:
+        self._workspace, self._replay, self._config = workspace, replay, config
         settings, task = workspace.settings, workspace.settings.task
         self.live_steps = self.simulator_steps = 0
         self.returns: deque[float] = deque(maxlen=4)
@@ -58,7 +58,7 @@ class Feed:
 
     def poll(self) -> None:
         # APL's recent level is for the learner's own episodes. Live ones stand in only if it has none.
-        recent = self._recipe.penalty == "incumbent" or self._simulators is None
+        recent = self._config.penalty == "incumbent" or self._simulators is None
         for episode in self._experience.poll():
             # As for the gate, a missing reward is the worst. A recommender would otherwise learn from clicks alone.
             rewards = np.where(np.isnan(episode.rewards), self._worst_reward, episode.rewards)
@@ -69,12 +69,12 @@ class Feed:
         return self._simulators is not None and self.simulator_steps < budget
 
     def explore(self, player: Player) -> None:
-        target = self.simulator_steps + self._recipe.collect_steps
+        target = self.simulator_steps + self._config.collect_steps
         try:
             while self._simulators and self.simulator_steps < target:
                 (episode,) = self._simulators.run(player, [int(self._rng.integers(len(seeds.TRAINING)))])
                 self.simulator_steps += max(len(episode), 1)
-                if episode.whole:
+                if episode.complete:
                     self._replay.add(episode)
                     self._unsaved.append(episode)
                     self.returns.append(episode.total(self._workspace.settings.task))

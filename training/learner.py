@@ -7,13 +7,13 @@ from enum import Enum, auto
 import torch
 from torch import Tensor, nn
 
-from training.actor import Actor
-from training.adam import Adam, flatten
-from training.critics import Critics
-from training.devices import Captures
-from training.objectives import OBJECTIVES, Networks, advantage_weighted_loss
-from training.recipes import Recipe
-from training.replay import Replay
+from spar.training.config import Config
+from spar.training.devices import Captures
+from spar.training.networks.actor import Actor
+from spar.training.networks.adam import Adam, flatten
+from spar.training.networks.critics import Critics
+from spar.training.objectives import OBJECTIVES, Networks, advantage_weighted_loss
+from spar.training.replay import Replay
 
 _DIVERGENCE_FACTOR = 100
 _MOST_DOUBLINGS = 4
@@ -30,23 +30,23 @@ class Phase(Enum):
 
 
 class Learner:
-    def __init__(self, actor: Actor, replay: Replay, recipe: Recipe, seed: int = 0) -> None:
+    def __init__(self, actor: Actor, replay: Replay, config: Config, seed: int = 0) -> None:
         self.updates = 0
-        self.critics = Critics(*replay.observation_moments(), actor.scale, actor.discrete, recipe)
-        self.objective = OBJECTIVES[recipe.objective](actor, recipe)
-        self._replay, self._recipe, self._coin = replay, recipe, random.Random(seed)
-        unit = replay.typical_reward() if recipe.normalise_rewards else 1.0
+        self.critics = Critics(*replay.observation_moments(), actor.scale, actor.discrete, config)
+        self.objective = OBJECTIVES[config.objective](actor, config)
+        self._replay, self._config, self._coin = replay, config, random.Random(seed)
+        unit = replay.typical_reward() if config.normalise_rewards else 1.0
         self._reward_unit = torch.tensor(float(unit), device=actor.device)
-        self._captures = Captures(recipe.cuda_graphs and actor.device.type == "cuda")
+        self._captures = Captures(config.cuda_graphs and actor.device.type == "cuda")
         self._anchor: Actor | None = None
         self.restart(actor)
 
     def restart(self, actor: Actor) -> None:
         """Go on with this actor, and with whichever weights now take gradients. Call it after a reset."""
-        self.actor, rate = actor, self._recipe.learning_rate
+        self.actor, rate = actor, self._config.learning_rate
         self._networks = networks = Networks(actor, self.critics, deepcopy(actor), deepcopy(self.critics))
         self._critic_adam = Adam(_trained(self.critics), rate)
-        self._actor_adam = Adam(_trained(actor) + _trained(self.objective), rate * self._recipe.actor_learning_share)
+        self._actor_adam = Adam(_trained(actor) + _trained(self.objective), rate * self._config.actor_learning_share)
         self._target_weights = flatten(_trained(networks.target_critics)), flatten(_trained(networks.target_actor))
         self._captures.forget()
 
@@ -57,29 +57,29 @@ class Learner:
 
     def train(self, phase: Phase) -> None:
         """One round of updates."""
-        draws = tuple(self.draw(phase) for _ in range(self._recipe.round))
+        draws = tuple(self.draw(phase) for _ in range(self._config.round))
         self._captures.run((phase, draws), lambda: self._round(phase, draws))
         self.updates += len(draws)
 
     def draw(self, phase: Phase) -> tuple[int, float]:
         """For one batch: how many of its rows are recent, and the penalty's weight."""
-        recipe = self._recipe
+        config = self._config
         if phase is Phase.PRETRAIN:
-            return 0, recipe.pretraining_weight
-        if recipe.penalty == "incumbent":
-            halvings = min(max((recipe.trusted_steps // len(self._replay)).bit_length() - 1, 0), _MOST_DOUBLINGS)
-            recent = round(recipe.batch_size * (1 - recipe.offline_share)) if self._replay.recent else 0
-            return recent, recipe.penalty_weight * 2**halvings
-        if self._replay.recent <= recipe.online_start:
-            return 0, recipe.penalty_weight
-        return (0, recipe.penalty_weight) if self._coin.random() < recipe.offline_share else (recipe.batch_size, 0)
+            return 0, config.pretraining_weight
+        if config.penalty == "incumbent":
+            halvings = min(max((config.trusted_steps // len(self._replay)).bit_length() - 1, 0), _MOST_DOUBLINGS)
+            recent = round(config.batch_size * (1 - config.offline_share)) if self._replay.recent else 0
+            return recent, config.penalty_weight * 2**halvings
+        if self._replay.recent <= config.online_start:
+            return 0, config.penalty_weight
+        return (0, config.penalty_weight) if self._coin.random() < config.offline_share else (config.batch_size, 0)
 
     @torch.no_grad()
     def diverged(self) -> bool:
         """Whether a weight is not finite, or a value is far beyond any that the rewards could add up to."""
         observations = self._replay.sample(64, (0,)).observations
         largest = self.critics(observations, self.actor(observations)).abs().max()
-        possible = (self._replay.largest_reward / self._reward_unit + 1) / (1 - self._recipe.discount)
+        possible = (self._replay.largest_reward / self._reward_unit + 1) / (1 - self._config.discount)
         return not (largest < _DIVERGENCE_FACTOR * possible and self._actor_adam.flat.isfinite().all())
 
     def tensors(self) -> dict[str, Tensor]:
@@ -90,10 +90,10 @@ class Learner:
         return tensors | moments | {"reward_unit": self._reward_unit}
 
     def _round(self, phase: Phase, draws: tuple[tuple[int, float], ...]) -> None:
-        recipe, networks, objective, size = self._recipe, self._networks, self.objective, self._recipe.batch_size
+        config, networks, objective, size = self._config, self._networks, self.objective, self._config.batch_size
         batch = self._replay.sample(size, tuple(recent for recent, _ in draws))
         observations, actions = batch.observations.chunk(len(draws)), batch.actions.chunk(len(draws))
-        actor_turns = [] if phase is Phase.EVALUATE else range(recipe.actor_delay - 1, len(draws), recipe.actor_delay)
+        actor_turns = [] if phase is Phase.EVALUATE else range(config.actor_delay - 1, len(draws), config.actor_delay)
         with torch.no_grad():
             following = objective.next_values(networks, batch.next_observations)
             targets = torch.addcmul(batch.rewards / self._reward_unit, batch.discounts, following).chunk(len(draws))
@@ -114,7 +114,7 @@ class Learner:
             elif turn in actor_turns:
                 self._actor_adam.descend(objective.actor_loss(networks, observations[turn], anchors[turn], weight))
         for target, adam in zip(self._target_weights, (self._critic_adam, self._actor_adam), strict=True):
-            target.lerp_(adam.flat[: len(target)], recipe.target_rate)
+            target.lerp_(adam.flat[: len(target)], config.tau)
 
 
 def _trained(network: nn.Module) -> list[nn.Parameter]:

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 
 from spar.arrays import Array
-from spar.datasets import Dataset
+from spar.data.loading import Dataset
 from spar.errors import BadInput, SparError
-from spar.graphs import make_policy
-from spar.policy import Policy, Spaces
+from spar.policy.loading import make_policy
+from spar.policy.spec import Policy, Spaces
 from spar.settings import Settings
-from training import checkpoints
-from training.actor import Actor
-from training.blank import blank_graph, within_the_data
-from training.devices import configure_torch
-from training.learner import Learner, Phase
-from training.recipes import Recipe
-from training.replay import Replay
+from spar.training import checkpoints
+from spar.training.config import Config
+from spar.training.devices import configure_torch
+from spar.training.learner import Learner, Phase
+from spar.training.networks.actor import Actor
+from spar.training.onnx.initial_graph import initial_graph, within_the_data
+from spar.training.replay import Replay
 
 _UNTRIED_HANDICAP = 2
 
@@ -30,21 +30,23 @@ def pretrain(
     With no simulator to give `spaces`, the data's own extremes are the action limits.
     """
     training, spaces = settings.training, (spaces or _spaces_of(dataset)).replace(gymnasium_order=())
-    recipe, device = Recipe.of(training), configure_torch(training)
-    replay = Replay(spaces, recipe, training.replay_megabytes, device)
+    config, device = Config.of(training), configure_torch(training)
+    replay = Replay(spaces, config, training.replay_megabytes, device)
     if not sum(replay.add(episode, recent=False) for episode in dataset.episodes):
         raise BadInput("The data set has no transition to learn from.")
-    graph = blank_graph(spaces, *replay.observation_moments(), recipe.hidden_size, np.random.default_rng(training.seed))
-    learner = Learner(
-        Actor(make_policy(graph, settings.policy.replace(parts=()), spaces), device), replay, recipe, training.seed
+    graph = initial_graph(
+        spaces, *replay.observation_moments(), config.hidden_size, np.random.default_rng(training.seed)
     )
-    while learner.updates < recipe.pretraining_updates:
+    learner = Learner(
+        Actor(make_policy(graph, settings.policy.replace(parts=()), spaces), device), replay, config, training.seed
+    )
+    while learner.updates < config.pretraining_updates:
         learner.train(Phase.PRETRAIN)
         progress(learner.updates)
     if learner.diverged():
         raise SparError("Pretraining diverged. Try a lower training.learning_rate.")
     actions = _actions_of(dataset)
-    if spaces.choices:
+    if spaces.n_actions:
         _rule_out_untried(learner.actor, np.unique(actions).astype(int).tolist())
     policy = learner.actor.export(replay.observations(256))
     if spaces.low and spaces.high and ((actions.min(axis=0) > spaces.low) | (actions.max(axis=0) < spaces.high)).any():
@@ -73,6 +75,6 @@ def _spaces_of(dataset: Dataset) -> Spaces:
     if actions.dtype.kind in "iu" and actions.shape[1] == 1:
         if actions.min() < 0:
             raise BadInput("The data set's actions are whole numbers, some under 0. Count them from 0, or give --env.")
-        return Spaces(observation_shape=shape, choices=int(actions.max()) + 1)
+        return Spaces(observation_shape=shape, n_actions=int(actions.max()) + 1)
     low, high = actions.min(axis=0).tolist(), actions.max(axis=0).tolist()
     return Spaces(observation_shape=shape, action_shape=actions.shape[1:], low=low, high=high)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from spar.arrays import Array
 from spar.episodes import Episode
-from spar.policy import Spaces
-from training.actor import CPU
-from training.recipes import Recipe
+from spar.policy.spec import Spaces
+from spar.training.config import Config
+from spar.training.networks.actor import CPU
 
 MOST_STEPS = 3_000_000
 RECENT_STEPS = 20_000
@@ -31,10 +31,10 @@ class Batch(NamedTuple):
 class Replay:
     """Both levels are rings in one tensor on the device, and sampling never reads a value on the host."""
 
-    def __init__(self, spaces: Spaces, recipe: Recipe, megabytes: float, device: torch.device = CPU) -> None:
-        self._choices, self._recipe, self.device = spaces.choices, recipe, device
+    def __init__(self, spaces: Spaces, config: Config, megabytes: float, device: torch.device = CPU) -> None:
+        self._n_actions, self._config, self.device = spaces.n_actions, config, device
         self.observation_size = int(np.prod(spaces.observation_shape))
-        action_size = spaces.choices or int(np.prod(spaces.action_shape))
+        action_size = spaces.n_actions or int(np.prod(spaces.action_shape))
         self._widths = [self.observation_size, action_size, 1, 1, self.observation_size]
         rows = max(2, int(megabytes * 2**20 / (4 * sum(self._widths))))
         recent = min(RECENT_STEPS, rows // 2)
@@ -91,23 +91,23 @@ class Replay:
     def typical_reward(self) -> float:
         """The root mean square for one step, or 1 if all are zero."""
         rewards = self._rows[: len(self), sum(self._widths[:2])]
-        return float(rewards.square().mean().sqrt()) / self._recipe.lookahead or 1
+        return float(rewards.square().mean().sqrt()) / self._config.n_step or 1
 
     def _transitions(self, episode: Episode) -> Array:
-        steps, discount, lookahead = len(episode), self._recipe.discount, self._recipe.lookahead
+        steps, discount, n_step = len(episode), self._config.discount, self._config.n_step
         states = episode.observations.reshape(steps, -1)
         final = states[-1:] if episode.final_observation is None else episode.final_observation.reshape(1, -1)
         states = np.concatenate([states, final])
         # With no observation after it, a last step that is not terminal has nothing to bootstrap from.
         usable = steps - (episode.final_observation is None and not episode.terminated)
         starts = np.arange(usable)
-        ends = np.minimum(starts + lookahead, usable)
-        padded = np.concatenate([episode.rewards[:usable], np.zeros(lookahead)])
-        rewards = np.sum([discount**k * padded[k : k + usable] for k in range(lookahead)], axis=0)
+        ends = np.minimum(starts + n_step, usable)
+        padded = np.concatenate([episode.rewards[:usable], np.zeros(n_step)])
+        rewards = np.sum([discount**k * padded[k : k + usable] for k in range(n_step)], axis=0)
         discounts = discount ** (ends - starts) * ~((ends == steps) & episode.terminated)
         actions = episode.actions.reshape(steps, -1)[:usable]
-        if self._choices:
-            actions = actions == np.arange(self._choices)
+        if self._n_actions:
+            actions = actions == np.arange(self._n_actions)
         with np.errstate(over="ignore"):
             rows = np.column_stack([states[:usable], actions, rewards, discounts, states[ends]]).astype(np.float32)
         sound = np.isfinite(rows).all(axis=1)

@@ -9,25 +9,25 @@ from zipfile import BadZipFile
 import numpy as np
 
 from spar.errors import Refused, Unavailable, first_line
-from spar.files import write_durably
 from spar.ledger import Stage, State
 from spar.ledger.lease import Lease
 from spar.ledger.submission import submit
-from spar.policy import Policy
-from spar.processes import stopping
+from spar.policy.spec import Policy
 from spar.settings import Reset
+from spar.system.files import write_durably
+from spar.system.processes import stopping
+from spar.training import checkpoints
+from spar.training.checkpoints import Progress
+from spar.training.config import Config
+from spar.training.devices import configure_torch
+from spar.training.feed import Feed, noisy
+from spar.training.learner import Learner, Phase
+from spar.training.networks.actor import Actor, ExportMismatch
+from spar.training.networks.resets import ESCALATION, KEEPS_ITS_VALUES, apply_reset
+from spar.training.onnx.initial_graph import beyond_the_data
+from spar.training.replay import RECENT_STEPS, Replay
+from spar.training.warm_start import require_trainable, warm_start
 from spar.workspace import Workspace
-from training import checkpoints
-from training.actor import Actor, ExportMismatch
-from training.adoption import adopt, require_trainable
-from training.blank import beyond_the_data
-from training.checkpoints import Progress
-from training.devices import configure_torch
-from training.feed import Feed, noisy
-from training.learner import Learner, Phase
-from training.recipes import Recipe
-from training.replay import RECENT_STEPS, Replay
-from training.resets import ESCALATION, KEEPS_ITS_VALUES, apply_reset
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +58,12 @@ def train(workspace: Workspace) -> None:
 class Trainer:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._settings = workspace, workspace.settings.training
-        self._recipe, self._device = Recipe.of(self._settings), configure_torch(self._settings)
+        self._config, self._device = Config.of(self._settings), configure_torch(self._settings)
         incumbent = (state := workspace.ledger.state()).incumbent
         policy = workspace.policy(incumbent.number)
         require_trainable(policy)
-        self._replay = Replay(policy.spec.spaces, self._recipe, self._settings.replay_megabytes, self._device)
-        self.feed = Feed(workspace, policy.spec.spaces, self._replay, self._recipe)
+        self._replay = Replay(policy.spec.spaces, self._config, self._settings.replay_megabytes, self._device)
+        self.feed = Feed(workspace, policy.spec.spaces, self._replay, self._config)
         self.feed.poll()
         self.progress = Progress(parent=incumbent.number, base=incumbent.digest, alarms=state.head.alarms)
         self.learner: Learner | None = None
@@ -77,7 +77,7 @@ class Trainer:
         self.feed.poll()
         if self.learner is None and len(self._replay) < FEWEST_STEPS:
             if exploring := self.feed.may_explore(self.progress.explored_before):
-                self.feed.explore(noisy(self._workspace.policy(state.head.incumbent), self._recipe.exploration_noise))
+                self.feed.explore(noisy(self._workspace.policy(state.head.incumbent), self._config.exploration_noise))
             return exploring
         learner = self._follow(state)
         try:
@@ -103,10 +103,10 @@ class Trainer:
             return self._start()
         if moved:
             self._anchor(learner, self._workspace.policy(incumbent.number))
-        automatic = self._recipe.reset == "auto"
+        automatic = self._config.reset == "auto"
         if progress.reset is None:
             if learner.updates >= progress.improve_at:
-                self._reset(learner, ESCALATION[0] if self._recipe.reset == "auto" else self._recipe.reset, state)
+                self._reset(learner, ESCALATION[0] if self._config.reset == "auto" else self._config.reset, state)
         elif automatic and progress.reset in ESCALATION and self._stalled(state) >= STALLED_CANDIDATES[progress.reset]:
             self._reset(learner, ESCALATION[min(ESCALATION.index(progress.reset) + 1, len(ESCALATION) - 1)], state)
         return learner
@@ -114,9 +114,9 @@ class Trainer:
     def _start(self) -> Learner:
         """A new learner from the incumbent. Its critics first learn the incumbent's value."""
         incumbent = self.progress.parent
-        policy, how = adopt(self._workspace.policy(incumbent), self._replay, self._recipe.hidden_size)
+        policy, how = warm_start(self._workspace.policy(incumbent), self._replay, self._config.hidden_size)
         log.info("Training from version %d on %s, %s", incumbent, self._device, how)
-        self.learner = Learner(Actor(policy, self._device), self._replay, self._recipe, self._settings.seed)
+        self.learner = Learner(Actor(policy, self._device), self._replay, self._config, self._settings.seed)
         # The most recent of the experience that is already there pays for updates too.
         self.progress = self.progress.replace(
             base=self._workspace.policies.put(policy),
@@ -134,7 +134,7 @@ class Trainer:
         apply_reset(kind, actor, learner.critics, self._settings)
         learner.restart(actor)
         self._anchor(learner, policy)
-        warm_up = 0 if kind in KEEPS_ITS_VALUES or self._recipe.penalty != "incumbent" else 2 * WARM_UP_UPDATES
+        warm_up = 0 if kind in KEEPS_ITS_VALUES or self._config.penalty != "incumbent" else 2 * WARM_UP_UPDATES
         self._checkpoint_at = learner.updates + warm_up + self._settings.checkpoint_updates
         self.progress = self.progress.replace(
             base=policy.digest,
@@ -150,9 +150,9 @@ class Trainer:
         if explored := wanting and feed.may_explore(progress.explored_before):
             feed.explore(
                 learner.objective.explorer(learner.actor)
-                or noisy(self._export(learner), self._recipe.exploration_noise)
+                or noisy(self._export(learner), self._config.exploration_noise)
             )
-        earned = progress.earned + max(feed.steps - progress.steps, 0) * self._recipe.updates_per_step
+        earned = progress.earned + max(feed.steps - progress.steps, 0) * self._config.updates_per_step
         self.progress = progress.replace(earned=earned, steps=feed.steps)
         if learner.updates >= earned:
             return explored
@@ -195,10 +195,10 @@ class Trainer:
     def _resume(self) -> None:
         try:
             progress, arrays = checkpoints.read(self._workspace.checkpoint)
-            if progress.reset and self._recipe.reset not in ("auto", progress.reset):
+            if progress.reset and self._config.reset not in ("auto", progress.reset):
                 raise ValueError("it was made with another reset")
             actor = Actor(beyond_the_data(self._workspace.policies.get(progress.base)), self._device)
-            learner = Learner(actor, self._replay, self._recipe, self._settings.seed + progress.updates)
+            learner = Learner(actor, self._replay, self._config, self._settings.seed + progress.updates)
             if progress.reset:
                 apply_reset(progress.reset, actor, learner.critics, self._settings)
                 learner.restart(actor)
@@ -218,7 +218,7 @@ class Trainer:
         return beyond_the_data(self._workspace.policies.get(parent.digest if ours else self.progress.base))
 
     def _anchor(self, learner: Learner, policy: Policy) -> None:
-        if self._recipe.penalty == "incumbent":
+        if self._config.penalty == "incumbent":
             learner.anchor_to(Actor(policy, self._device))
 
     def _stalled(self, state: State) -> int:

@@ -15,11 +15,11 @@ from benchmarks.serving import contestants as who
 from benchmarks.serving.contestants import BATCH, OBSERVATION, act, as_json, perceptron, workspace_of
 from benchmarks.serving.load import LOAD_CORE, Post, load, status_of, until_idle
 from benchmarks.ungated import deploy_unexamined
-from controller import acts
-from controller.rules import events
-from controller.terminal import say, table
 from spar import Client
-from spar.graphs import make_policy
+from spar.controller import actions
+from spar.controller.rules import events
+from spar.controller.terminal import say, table
+from spar.policy.loading import make_policy
 from spar.settings import PolicySettings
 from spar.workspace import Workspace
 
@@ -103,7 +103,7 @@ def telemetry(folder: Path, arguments: argparse.Namespace) -> None:
 
 
 def promote(workspace: Workspace, digest: str) -> None:
-    acts.commit(workspace, events.Submit(digest, "benchmark"))
+    actions.commit(workspace, events.Submit(digest, "benchmark"))
     workspace.ledger.apply(deploy_unexamined, "benchmark")
 
 
@@ -157,7 +157,7 @@ def rollback_seconds(workspace: Workspace, digest: str, clients: list[Client]) -
     promote(workspace, digest)
     until_served()
     began = time.monotonic()
-    acts.rollback(workspace, 1, "", "benchmark")
+    actions.rollback(workspace, 1, "", "benchmark")
     until_served()
     return time.monotonic() - began
 

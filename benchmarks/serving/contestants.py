@@ -9,22 +9,22 @@ import numpy as np
 import onnx
 
 from benchmarks.serving.load import Post, Server, free_port, started
-from controller.founding import found
-from spar.policy import Spaces
+from spar.controller.workspace.init import create_workspace
+from spar.policy.spec import Spaces
 from spar.settings import Settings
+from spar.training.onnx.initial_graph import initial_graph
 from spar.workspace import Workspace
-from training.blank import blank_graph
 
 Running = AbstractContextManager[Server]
 BIN = Path(sys.executable).parent
-SPAR = [sys.executable, "-m", "controller"]
+SPAR = [sys.executable, "-m", "spar"]
 OBSERVATION = np.random.default_rng(0).normal(size=17).tolist()
 BATCH = 256
 
 
 def perceptron(inputs: int = 17, hidden: int = 256, seed: int = 0) -> bytes:
     spaces = Spaces(observation_shape=(inputs,), action_shape=(6,), low=(-1,) * 6, high=(1,) * 6)
-    return blank_graph(spaces, np.zeros(inputs), np.ones(inputs), hidden, np.random.default_rng(seed))
+    return initial_graph(spaces, np.zeros(inputs), np.ones(inputs), hidden, np.random.default_rng(seed))
 
 
 def convolutional() -> bytes:
@@ -71,7 +71,7 @@ def infer_image() -> Post:
 def workspace_of(folder: Path, graph: bytes, exploration: str = "none") -> Workspace:
     folder.mkdir()
     (first := folder / "first.onnx").write_bytes(graph)
-    return found(folder, Settings.layered({"policy": {"exploration": exploration}}), first)
+    return create_workspace(folder, Settings.layered({"policy": {"exploration": exploration}}), first)
 
 
 def spar(workspace: Workspace, environment: dict[str, str] | None = None, counting: bool = True) -> Running:

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from certification.bounds import Betting, MeanTest
-from certification.certificate import Claim
-from certification.off_policy.evaluator import Evaluator
-from certification.off_policy.log import Log
-from certification.projection import episodes_to_pass
 from spar.arrays import Array
+from spar.certification.off_policy.evaluator import Evaluator
+from spar.certification.off_policy.log import Log
+from spar.certification.stats.bounds import Betting, MeanTest
+from spar.certification.stats.projection import episodes_to_pass
+from spar.claims import Claim
 from spar.errors import BadInput, Refused
-from spar.runner import action_limits
+from spar.policy.runner import action_limits
 
 _SURELY = 1e-9
 

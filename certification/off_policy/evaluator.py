@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from certification.certificate import Claim
-from certification.off_policy.finite import LARGEST_OBSERVATION, never_faults
-from certification.off_policy.log import Log
-from certification.off_policy.secured import Secured, secure
-from certification.off_policy.values import MODELLED_STEPS, ValueModel, expectation_points
-from certification.outcomes import NOTHING, Ending
-from certification.projection import episodes_to_pass
 from spar.arrays import Array
+from spar.certification.off_policy.finite import LARGEST_OBSERVATION, never_faults
+from spar.certification.off_policy.log import Log
+from spar.certification.off_policy.return_bounds import ReturnBounds, return_bounds
+from spar.certification.off_policy.values import MODELLED_STEPS, ValueModel, expectation_points
+from spar.certification.outcomes import NOTHING, Ending
+from spar.certification.stats.projection import episodes_to_pass
+from spar.claims import Claim
 from spar.errors import Refused
-from spar.graphs import SAMPLES
-from spar.policy import Policy
-from spar.runner import Runner
+from spar.policy.loading import SAMPLES
+from spar.policy.runner import Runner
+from spar.policy.spec import Policy
 from spar.task import Task
 
 LoggingPolicies = Callable[[int], Runner]
@@ -50,7 +50,7 @@ class Evaluator:
                 "Give it Gaussian exploration, or certify it in a simulator."
             )
         self._task, self._logging = task, logging
-        self._choices = candidate.spec.spaces.choices
+        self._n_actions = candidate.spec.spaces.n_actions
         self._model: ValueModel | None = None
         self._rng = np.random.default_rng([2, 0])  # fixed, so that running again is no second try
 
@@ -81,11 +81,11 @@ class Evaluator:
 
     def fit(self, earlier: Log) -> None:
         log = _latest(earlier)
-        if len(log.rewards) and (self._choices or not self.discrete):
-            gains = np.concatenate([np.diff(self._secure(part).least)[part.taken] for part in log.parts()])
+        if len(log.rewards) and (self._n_actions or not self.discrete):
+            gains = np.concatenate([np.diff(self._return_bounds(part).least)[part.taken] for part in log.parts()])
             distribution, _ = log.under(self.candidate)
             self._model = ValueModel(
-                log, gains, expectation_points(distribution, self._choices, self._rng), self._choices
+                log, gains, expectation_points(distribution, self._n_actions, self._rng), self._n_actions
             )
 
     def outcomes(self, log: Log, margin: float) -> Array:
@@ -104,7 +104,7 @@ class Evaluator:
         return distribution.log_prob(log.actions) - np.nan_to_num(log.log_probs, nan=np.inf), faults
 
     def _estimate(self, log: Log, margin: float) -> Array:
-        secured = self._secure(log)
+        secured = self._return_bounds(log)
         log_ratios, faults = self.log_ratios(log)
         weights = np.exp(np.minimum(np.cumsum(log.padded(log_ratios, 0), axis=1), _LARGEST_LOG_WEIGHT))
         gains, losses = (
@@ -125,40 +125,40 @@ class Evaluator:
         result["weight"][faulty], result["ending"][faulty] = 0, Ending.POLICY_FAULT
         return result
 
-    def _secure(self, log: Log) -> Secured:
+    def _return_bounds(self, log: Log) -> ReturnBounds:
         """A candidate that might fault secures nothing until its episode is over."""
-        secured = secure(log, self._task)
+        secured = return_bounds(log, self._task)
         if self._per_decision:
             return secured
         running = np.arange(secured.least.shape[1]) < np.maximum(log.lengths, 1)[:, None]
         return replace(
-            secured, least=np.where(running | ~log.whole[:, None], self._task.declared_range[0], secured.least)
+            secured, least=np.where(running | ~log.complete[:, None], self._task.declared_range[0], secured.least)
         )
 
     def _control_variate(self, model: ValueModel, log: Log, weights: Array, gains: Array, margin: float) -> Array:
         """Σ_t w_{t−1} E_π q(s_t, ·) − w_t q(s_t, a_t), whose mean is zero for any q fixed before a_t is drawn.
 
-        q is the model cut down, for every action, to purse / weight. The purse is the margin plus all that
-        the estimate has gained so far. So no action can cost more than the purse, and the estimate never
+        q is the model cut down, for every action, to slack / weight. The slack is the margin plus all that
+        the estimate has gained so far. So no action can cost more than the slack, and the estimate never
         falls more than the margin under the range.
         """
-        total, purse = np.zeros(len(log)), np.full(len(log), float(margin))
+        total, slack = np.zeros(len(log)), np.full(len(log), float(margin))
         before = np.pad(weights, ((0, 0), (1, 0)), constant_values=1)
         for step in range(min(MODELLED_STEPS, log.lengths.max())):
             episodes, rows = log.taken[:, step], np.flatnonzero(log.step_numbers == step)
             observations = log.observations[rows]
             distribution, _ = log.under(self.candidate, rows)
-            points, chances = expectation_points(distribution, self._choices, self._rng)
+            points, chances = expectation_points(distribution, self._n_actions, self._rng)
             actions = np.concatenate([points, log.actions[None, rows]])
             ours = np.array([distribution.log_prob(action) for action in actions])
             theirs = self._logging_log_probs(log, rows, log.versions[episodes], actions)
             with np.errstate(all="ignore"):
                 # 0.99 leaves room for rounding between a logged propensity and the same one recomputed.
-                limit = 0.99 * purse[episodes] / before[episodes, step] * np.exp(theirs - ours)
+                limit = 0.99 * slack[episodes] / before[episodes, step] * np.exp(theirs - ours)
             q = np.minimum(model.values(step, observations, actions), np.nan_to_num(limit, nan=0))
             term = before[episodes, step] * (chances * q[:-1]).sum(axis=0) - weights[episodes, step] * q[-1]
             total[episodes] += term
-            purse[episodes] += term + gains[episodes, step]
+            slack[episodes] += term + gains[episodes, step]
         return total
 
     def _logging_log_probs(self, log: Log, steps: Array, versions: Array, actions: Array) -> Array:

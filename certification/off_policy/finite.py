@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 
 from spar.arrays import Array
-from spar.cost import safe_batch_size
-from spar.editing import attributes_of, constants_of
-from spar.policy import Policy
+from spar.policy.cost import safe_batch_size
+from spar.policy.editing import attributes_of, constants_of
+from spar.policy.spec import Policy
 
 LARGEST_OBSERVATION = 1e9
 _LARGEST = 1e36

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from certification import outcomes
 from spar.arrays import Array
-from spar.distributions import Distribution
+from spar.certification import outcomes
 from spar.episodes import Episode
-from spar.policy import Spaces
-from spar.runner import Runner
+from spar.policy.distributions import Distribution
+from spar.policy.runner import Runner
+from spar.policy.spec import Spaces
 from spar.task import Terms
 
 _STEP_COLUMNS = ("observations", "actions", "rewards", "log_probs", "masks")
@@ -29,7 +29,7 @@ class Log:
     masks: Array
     """Of no width if no step had one."""
     lengths: Array
-    whole: Array
+    complete: Array
     faulted: Array
     """Whether the policy that played the episode gave no usable action."""
     bad: Array
@@ -44,17 +44,17 @@ class Log:
 
         actions = steps("actions", *spaces.action_shape)
         masks = np.ones((len(actions), 0), bool)
-        if spaces.choices and any(episode.masks is not None for episode in episodes):
-            given = [np.ones((len(e), spaces.choices), bool) if e.masks is None else e.masks for e in episodes]
+        if spaces.n_actions and any(episode.masks is not None for episode in episodes):
+            given = [np.ones((len(e), spaces.n_actions), bool) if e.masks is None else e.masks for e in episodes]
             masks = np.concatenate([mask[: terms.task.horizon] for mask in given])
         return cls(
             steps("observations", *spaces.observation_shape),
-            actions.astype(np.int64 if spaces.choices else np.float64),
+            actions.astype(np.int64 if spaces.n_actions else np.float64),
             steps("rewards"),
             steps("log_probs"),
             masks,
             np.array([len(episode.rewards[: terms.task.horizon]) for episode in episodes], int),
-            np.array([episode.whole for episode in episodes], bool),
+            np.array([episode.complete for episode in episodes], bool),
             np.array([episode.faulted for episode in episodes], bool),
             np.array([outcomes.is_bad(episode, terms.requirements) for episode in episodes], bool),
             np.array(outcomes.context_numbers([episode.context for episode in episodes], terms.requirements), int),

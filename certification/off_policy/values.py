@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from certification.off_policy.log import Log
 from spar.arrays import Array
-from spar.distributions import Distribution
+from spar.certification.off_policy.log import Log
+from spar.policy.distributions import Distribution
 
 MODELLED_STEPS = 32
 """Later steps get no model: by then the weights say little anyway."""
@@ -14,12 +14,12 @@ _FEWEST_ROWS = 20
 
 
 def expectation_points(
-    distribution: Distribution, choices: int | None, rng: np.random.Generator
+    distribution: Distribution, n_actions: int | None, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Actions [points, rows, ...] and weights [points, rows] whose weighted sum is an unbiased expectation."""
     rows = len(distribution.mode())
-    if choices:
-        actions = np.repeat(np.arange(choices)[:, None], rows, axis=1)
+    if n_actions:
+        actions = np.repeat(np.arange(n_actions)[:, None], rows, axis=1)
         return actions, np.exp([distribution.log_prob(action) for action in actions])
     actions = np.array([distribution.sample(rng) for _ in range(_SAMPLED_ACTIONS)])
     return actions, np.full(actions.shape[:2], 1 / _SAMPLED_ACTIONS)
@@ -28,9 +28,9 @@ def expectation_points(
 class ValueModel:
     """What the candidate still stands to secure after an action: ridge regression on random features, by step."""
 
-    def __init__(self, log: Log, gains: Array, points: tuple[Array, Array], choices: int | None) -> None:
+    def __init__(self, log: Log, gains: Array, points: tuple[Array, Array], n_actions: int | None) -> None:
         """`gains` is what each logged step secured, and `points` are the candidate's at each of them."""
-        self._choices = choices
+        self._n_actions = n_actions
         inputs = self._inputs(log.observations, log.actions)
         self._mean, self._deviation = inputs.mean(axis=0), inputs.std(axis=0) + 1e-6
         rng, size = np.random.default_rng(0), inputs.shape[1]
@@ -52,7 +52,7 @@ class ValueModel:
         if step not in self._coefficients:
             return np.zeros(actions.shape[:2])
         coefficients = self._coefficients[step]
-        if self._choices:
+        if self._n_actions:
             table = self._features(observations, actions[0]) @ coefficients
             values = table[np.arange(len(observations)), actions]
         else:
@@ -63,15 +63,15 @@ class ValueModel:
         """One model of all rows. Each discrete action then gets its own correction of it."""
         features = self._features(observations, actions)
         shared = _ridge(features, targets)
-        if not self._choices:
+        if not self._n_actions:
             return shared[:, None]
         residuals = targets - features @ shared
         return np.column_stack(
-            [shared + _ridge(features[actions == a], residuals[actions == a]) for a in range(self._choices)]
+            [shared + _ridge(features[actions == a], residuals[actions == a]) for a in range(self._n_actions)]
         )
 
     def _inputs(self, observations: Array, actions: Array) -> Array:
-        parts = [observations] if self._choices else [observations, actions]
+        parts = [observations] if self._n_actions else [observations, actions]
         return np.column_stack([part.reshape(len(part), -1) for part in parts]).astype(np.float64)
 
     def _features(self, observations: Array, actions: Array) -> Array:

@@ -16,8 +16,8 @@ def run_demo(folder: Path | None, seed: int, seconds: int, promotions: int | Non
         name for name in os.environ if name.upper().startswith(("SPAR_", "MLFLOW_TRACKING_", "MLFLOW_REGISTRY_"))
     ]:
         del os.environ[name]
-    from controller.demo import report
-    from controller.demo.script import perform
+    from spar.controller.demo import report
+    from spar.controller.demo.script import perform
 
     with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="spar-demo-") as place:
         story = perform(Path(place).resolve(), seed, seconds, promotions)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from controller import status, terminal
-from controller.demo.script import MEASURED_EPISODES, Story
-from controller.terminal import number
+from spar.controller import terminal
+from spar.controller.demo.script import MEASURED_EPISODES, Story
+from spar.controller.operator import status
+from spar.controller.terminal import number
 
 
 def show(story: Story, picture: Path, kept: bool, as_json: bool) -> None:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from controller.demo.starter import HOPPER
-from spar import seeds
 from spar.client import Client
-from spar.simulator import make_env
+from spar.controller.demo.starter import HOPPER
+from spar.simulation import seeds
+from spar.simulation.environment import make_env
 
 
 class Played(NamedTuple):

@@ -8,28 +8,30 @@ from pathlib import Path
 
 import numpy as np
 
-from certification.shadow import Shadow
-from controller import acts, status, submitting, terminal
-from controller.demo.robot import Played, Robot
-from controller.demo.starter import HOPPER, STARTER
-from controller.founding import found
-from controller.installing import require_unused
-from controller.narration import Narrator, sentence
-from controller.rules import events
-from controller.supervisor import Supervisor
-from controller.terminal import number
-from spar import seeds
-from spar.access import ACTING, listen
+from spar.certification.simulator.pool import RolloutPool
 from spar.client import Client
-from spar.datasets import write_d4rl
+from spar.controller import actions, terminal
+from spar.controller.candidates import submitting
+from spar.controller.demo.robot import Played, Robot
+from spar.controller.demo.starter import HOPPER, STARTER
+from spar.controller.operator import status
+from spar.controller.operator.narration import Narrator, sentence
+from spar.controller.rules import events
+from spar.controller.supervisor import Supervisor
+from spar.controller.terminal import number
+from spar.controller.workspace.init import create_workspace
+from spar.controller.workspace.installing import require_unused
+from spar.data.loading import write_d4rl
 from spar.errors import SparError
-from spar.graphs import read_policy
 from spar.ledger import Stage
-from spar.rollouts import Simulators
-from spar.runner import Runner
+from spar.ledger.access import ACTING, listen
+from spar.policy.loading import read_policy
+from spar.policy.runner import Runner
 from spar.settings import Settings
 from spar.settings_file import SETTINGS_FILE
-from spar.simulator import spaces_of
+from spar.simulation import seeds
+from spar.simulation.environment import spaces_of
+from spar.simulation.rollouts import Simulators
 from spar.workspace import Workspace
 
 ACTOR = "demo"
@@ -93,7 +95,7 @@ def _prepare(folder: Path, seed: int) -> Workspace:
     while sum(map(len, episodes)) < DATASET_STEPS:
         episodes += simulators.run(runner, rng.integers(len(seeds.TRAINING), size=8).tolist())
     write_d4rl(dataset, episodes)
-    workspace = found(folder, settings, STARTER)
+    workspace = create_workspace(folder, settings, STARTER)
     floor = workspace.ledger.state().floor
     terminal.note(f"• It is version 1. Its successors must clear a floor of {number(floor.value if floor else None)}.")
     return workspace
@@ -138,11 +140,11 @@ class _Demo:
         """Screening can be lucky, so the newest version is not always the best."""
         terminal.note("• Every version that was deployed plays fresh episodes.")
         state, settings = self._ledger.state(), self._workspace.settings
-        with Shadow(settings.terms, settings.gate, self._workspace.folder) as shadow:
+        with RolloutPool(settings.terms, settings.gate, self._workspace.folder) as pool:
 
             def measure(version: int) -> float:
                 first = int(np.random.default_rng().integers(len(seeds.TRAINING) - MEASURED_EPISODES))
-                batches = shadow.outcomes(self._workspace.policy(version), first, range(MEASURED_EPISODES))
+                batches = pool.outcomes(self._workspace.policy(version), first, range(MEASURED_EPISODES))
                 return float(np.concatenate(list(batches))["return"].mean())
 
             measured = self.story.measured = {
@@ -152,7 +154,7 @@ class _Demo:
             # Measured again, because the best of several measurements is likely a lucky one.
             self.story.final_return = measure(best)
         if best != state.head.incumbent:
-            acts.rollback(self._workspace, best, f"Version {best} measures best.", ACTOR)
+            actions.rollback(self._workspace, best, f"Version {best} measures best.", ACTOR)
             self._tend()
 
     def drill(self) -> None:
@@ -160,10 +162,10 @@ class _Demo:
         if best == 1:
             return terminal.note("• Nothing was promoted, so there is no rollback to drill.")
         terminal.note("• A drill: roll back, clear, and promote again.")
-        back = acts.rollback(self._workspace, None, "A drill.", ACTOR).head.incumbent
+        back = actions.rollback(self._workspace, None, "A drill.", ACTOR).head.incumbent
         self.wait(lambda: self._play().version == back, f"the server to go back to version {back}")
         terminal.note(f"  The Hopper is getting its actions from version {back}.")
-        acts.commit(self._workspace, events.Clear(best, "The drill is over."), ACTOR)
+        actions.commit(self._workspace, events.Clear(best, "The drill is over."), ACTOR)
         self.wait(lambda: self._play().version == best, f"the server to serve version {best} again")
         return terminal.note(f"  The Hopper is getting its actions from version {best} again.")
 

@@ -1,4 +1,4 @@
-"""The demo's mediocre Hopper policy. `python -m controller.demo.starter` makes it again.
+"""The demo's mediocre Hopper policy. `python -m spar.controller.demo.starter` makes it again.
 
 Random search improves a linear policy until it manages a few hops, and spar pretrains a perceptron on its episodes.
 """
@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from spar.arrays import Array
-from spar.datasets import Dataset
+from spar.data.loading import Dataset
 from spar.episodes import Episode
 from spar.settings import Settings
-from spar.simulator import make_env, spaces_of
+from spar.simulation.environment import make_env, spaces_of
 from spar.task import Task
 
 STARTER = Path(__file__).with_name("hopper.onnx")
@@ -52,7 +52,7 @@ class _Search:
 
 
 def make_starter(seed: int = 0) -> bytes:
-    from training.pretraining import pretrain
+    from spar.training.pretraining import pretrain
 
     search = _Search(seed)
     while min(search.play(search.weights, 0.1).total(HOPPER) for _ in range(2)) < A_FEW_HOPS:

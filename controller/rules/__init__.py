@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import assert_never
 
-from controller.rules import alarms, breaches, events, floors, promotion, tokens, trials
-from controller.rules.events import Event
+from spar.controller.rules import alarms, breaches, events, floors, promotion, tokens, trials
+from spar.controller.rules.events import Event
 from spar.ledger import Change, Head, Stage, State, Version
 from spar.ledger.submission import submit
 from spar.settings import Settings
@@ -30,7 +30,7 @@ def decide(state: State, event: Event, settings: Settings, now: float) -> Change
 
 def _decide(state: State, event: Event, settings: Settings, now: float) -> Change | None:
     match event:
-        case events.Found():
+        case events.Created():
             return _found(event, now)
         case events.Submit():
             return submit(state, now, digest=event.digest, origin=event.origin)
@@ -84,7 +84,7 @@ def _decide(state: State, event: Event, settings: Settings, now: float) -> Chang
     assert_never(event)
 
 
-def _found(event: events.Found, now: float) -> Change:
+def _found(event: events.Created, now: float) -> Change:
     head = Head(workspace=event.workspace, incumbent=1, next_seed=event.first_seed)
     first = Version(number=1, digest=event.digest, state=Stage.DEPLOYED, origin=event.origin, created_at=now)
     return Change("founded", 1, event.origin, (head, first))

@@ -1,8 +1,8 @@
 """What an alarm of the live monitor leads to. Each leads at most one step back, so that nothing flaps."""
 
-from controller.rules import promotion
-from controller.rules.events import Alarm, Rollback
-from controller.rules.trials import Overtaken
+from spar.controller.rules import promotion
+from spar.controller.rules.events import Alarm, Rollback
+from spar.controller.rules.trials import Overtaken
 from spar.errors import Refused
 from spar.ledger import Change, State
 

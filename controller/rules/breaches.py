@@ -1,6 +1,6 @@
 """Episodes outside a declared range. While one stands, the guarantee is void, so nothing passes or is promoted."""
 
-from controller.rules.events import Breached, Dismiss
+from spar.controller.rules.events import Breached, Dismiss
 from spar.errors import BadInput, Refused
 from spar.ledger import Breach, Change, State
 from spar.settings import Settings

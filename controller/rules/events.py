@@ -9,7 +9,7 @@ from spar.settings import Switch
 
 
 @dataclass(frozen=True)
-class Found:
+class Created:
     workspace: str
     digest: str
     origin: str
@@ -189,7 +189,7 @@ class Arrive:
 
 
 Event = (
-    Found
+    Created
     | Submit
     | Approve
     | Reject

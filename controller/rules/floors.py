@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from controller.rules.events import Calibrated, DeclareFloor, Reinstate
+from spar.controller.rules.events import Calibrated, DeclareFloor, Reinstate
 from spar.errors import BadInput, Refused
 from spar.ledger import Change, Floor, Stage, State, Version
 from spar.settings import Settings

@@ -1,8 +1,8 @@
 """Changing what is deployed, and the operator's other acts."""
 
-from controller.rules import breaches, floors
-from controller.rules.candidates import closed, in_stage, ladder_under_way
-from controller.rules.events import AddRung, Approve, Arrive, Clear, Pause, Reject, Rollback
+from spar.controller.rules import breaches, floors
+from spar.controller.rules.candidates import closed, in_stage, ladder_under_way
+from spar.controller.rules.events import AddRung, Approve, Arrive, Clear, Pause, Reject, Rollback
 from spar.errors import Refused
 from spar.ledger import OPEN, Change, Stage, State, Version
 from spar.ledger.records import Row

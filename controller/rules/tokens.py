@@ -2,7 +2,7 @@
 
 import re
 
-from controller.rules.events import IssueToken, RevokeToken
+from spar.controller.rules.events import IssueToken, RevokeToken
 from spar.errors import BadInput, Refused
 from spar.ledger import Change, State, Token
 

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from certification import risk
-from controller.rules import breaches, floors
-from controller.rules.candidates import closed, in_stage
-from controller.rules.events import BeginCalibration, BeginCertification, GiveUp, Judged, Screened
+from spar.certification import risk
+from spar.controller.rules import breaches, floors
+from spar.controller.rules.candidates import closed, in_stage
+from spar.controller.rules.events import BeginCalibration, BeginCertification, GiveUp, Judged, Screened
 from spar.errors import Refused
 from spar.ledger import OPEN, Change, Head, Stage, State, Trial
 from spar.settings import Settings

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from spar import masks
 from spar.client import calls
 from spar.client.calls import Call, Reply
+from spar.policy import masks
 
 
 def play(env: Any, episodes: int = 1, *, seed: int | None = None) -> Call[list[float]]:

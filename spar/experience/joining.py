@@ -25,7 +25,7 @@ class Joining:
     events: dict[str | int | None, Entry] = field(default_factory=dict)
     """Late rewards by their id, or if they have none by their step."""
     over: bool = False
-    whole: bool = False
+    complete: bool = False
     faulted: bool = False
     last: Entry | None = None
     """The record after the last step, if one came."""
@@ -103,7 +103,7 @@ class Joining:
             rewards,
             final_observation=None if last is None or last.observation is None else last.observation.astype(float),
             terminated=self.one_step or (last is not None and last.end == "terminated"),
-            whole=not self.faulted and (self.whole or bool(finished)),
+            complete=not self.faulted and (self.complete or bool(finished)),
             faulted=self.faulted,
             log_probs=np.array([step.log_prob for step in steps], float),
             masks=None if given is None else np.array([np.ones_like(given) if m is None else m for m in masks]),

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spar.experience.segments import FORMAT, Columns, frames
-from spar.files import write_durably
+from spar.system.files import write_durably
 
 SCHEMA = pa.schema(
     {

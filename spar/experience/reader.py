@@ -126,8 +126,8 @@ class ExperienceReader:
             return self._close(current, entry._replace(observation=None, end=None))
         if entry.step:
             current.rewards.append(math.nan if entry.previous_reward is None else entry.previous_reward)
-        current.whole = bool(entry.end) or entry.step == self._horizon
-        if current.whole or entry.version != current.first.version:
+        current.complete = bool(entry.end) or entry.step == self._horizon
+        if current.complete or entry.version != current.first.version:
             return self._close(current, entry)
         current.steps.append(current.first if self._skipped or not current.wanted else entry)
         if entry.step == 0 and (entry.anonymous or self._horizon == 1):

@@ -10,11 +10,11 @@ import time
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from spar.background import repeating
 from spar.errors import Unavailable
 from spar.experience.segments import SEGMENT_SECONDS, names_among, start_of
-from spar.files import write_durably
-from spar.store import Store
+from spar.system.background import repeating
+from spar.system.files import write_durably
+from spar.system.store import Store
 
 log = logging.getLogger(__name__)
 _SHIP_SECONDS, _LAST_SHIPMENT_SECONDS, _FETCH_SECONDS, _SURVEY_SECONDS = 1, 10, 0.5, 5

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from certification import certify_returns
-from certification.bounds import Betting, Hoeffding, MeanTest, log_sum, lower_bound, upper_bound
+from spar import certify_returns
+from spar.certification.stats.bounds import Betting, Hoeffding, MeanTest, log_sum, lower_bound, upper_bound
 from spar.errors import BadInput
 
 

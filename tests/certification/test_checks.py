@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from certification import folder, outcomes
-from certification.certificate import Claim
-from certification.drawing import draw
-from certification.judge import Judge, judge
-from certification.projection import episodes_to_pass, rising_target
-from controller.terminal import follow
+from spar.certification import folder, outcomes
+from spar.certification.drawing import draw
+from spar.certification.judge import Judge, judge
+from spar.certification.stats.projection import episodes_to_pass, rising_target
+from spar.claims import Claim
+from spar.controller.terminal import follow
 from spar.errors import Refused
 from spar.task import Requirements, Task, Terms
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from certification.detector import Detector
+from spar.certification.stats.detector import Detector
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.5, 0.95])

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from certification.certificate import Claim
-from certification.inquiries import OnLogs
-from certification.judge import judge
-from certification.off_policy import Evaluator, Log
-from certification.off_policy.diagnosis import Diagnosis
-from controller.terminal import follow
+from spar.certification.evidence.inquiries import OnLogs
+from spar.certification.judge import judge
+from spar.certification.off_policy import Evaluator, Log
+from spar.certification.off_policy.diagnosis import Diagnosis
+from spar.claims import Claim
+from spar.controller.terminal import follow
 from spar.errors import BadInput, Refused
-from spar.policy import Spaces
-from spar.rollouts import Simulators
-from spar.runner import Runner
+from spar.policy.runner import Runner
+from spar.policy.spec import Spaces
+from spar.simulation.rollouts import Simulators
 from spar.task import Task, Terms
 from tests import graphs, tasks
 from tests.rig import policy_of
@@ -106,7 +106,7 @@ def test_missing_rewards_and_abandoned_episodes_only_lower_the_estimate():
     full = evaluator.outcomes(log, 0)["low"]
     for lacking in (
         dataclasses.replace(log, rewards=np.where(np.arange(len(log.rewards)) % 3, log.rewards, np.nan)),
-        dataclasses.replace(log, whole=log.lengths == 3),
+        dataclasses.replace(log, complete=log.lengths == 3),
     ):
         outcomes = evaluator.outcomes(lacking, 0)
         assert (outcomes["low"] <= full + 1e-12).all()

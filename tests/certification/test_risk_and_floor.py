@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from certification import outcomes, risk
-from certification.floor import calibrate
-from controller.terminal import follow
+from spar.certification import outcomes, risk
+from spar.certification.calibration import calibrate
+from spar.controller.terminal import follow
 from spar.errors import BadInput, Refused
 from spar.ledger import Head
 from spar.settings import GateSettings

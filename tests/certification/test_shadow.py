@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from certification.outcomes import Ending
-from certification.shadow import Shadow
-from spar import seeds
+from spar.certification.outcomes import Ending
+from spar.certification.simulator.pool import RolloutPool
 from spar.errors import SimulatorFault
 from spar.settings import GateSettings
+from spar.simulation import seeds
 from spar.task import Requirements, Task, Terms
 from tests import rig, tasks
 
@@ -13,9 +13,9 @@ from tests import rig, tasks
 def roll(model, episodes, env="Copy", kwargs=None, requirements=None, exploration="none", **gate):
     task = Task(env=f"tests.tasks:{env}", env_kwargs=kwargs or {}, return_range=(0, 10))
     terms = Terms(task=task, requirements=Requirements(**requirements or {}))
-    with Shadow(terms, GateSettings(**{"workers": 1} | gate), rig.ROOT) as shadow:
+    with RolloutPool(terms, GateSettings(**{"workers": 1} | gate), rig.ROOT) as pool:
         policy = rig.policy_of(model, exploration=exploration)
-        return np.concatenate(list(shadow.outcomes(policy, seeds.EVIDENCE.start, episodes)))
+        return np.concatenate(list(pool.outcomes(policy, seeds.EVIDENCE.start, episodes)))
 
 
 def test_episodes_count_in_the_order_they_started_and_not_as_they_finish():

@@ -8,10 +8,11 @@ import httpx
 import pytest
 from fastapi.testclient import TestClient
 
-from controller import acts, api
-from controller.rules import events
-from spar.access import ACTING, OPERATING, listen
+from spar.controller import actions
+from spar.controller.operator import api
+from spar.controller.rules import events
 from spar.errors import BadInput
+from spar.ledger.access import ACTING, OPERATING, listen
 from spar.workspace import Workspace
 from tests import rig, tasks
 
@@ -52,7 +53,7 @@ def test_roles_and_the_actor_in_the_log(workspace, http):
     assert list(workspace.ledger.events())[-1]["actor"] == "token:a-operator"
     assert "secret-of" not in json.dumps(list(workspace.ledger.events()))
     for name in ("a-operator", "a-viewer"):
-        acts.commit(workspace, events.RevokeToken(name))
+        actions.commit(workspace, events.RevokeToken(name))
     assert {http.post("/v1/rollback", headers=headers).status_code for headers in (None, tokens["operator"])} == {401}
 
 

@@ -128,7 +128,7 @@ def test_certify_takes_requirements_and_writes_a_folder_that_verifies(tmp_path):
 def test_an_operators_commands_import_no_heavy_library(workspace):
     heavy = {"numpy", "torch", "mlflow", "onnxruntime", "alembic"}
     for arguments, unwanted in ((["--help"], heavy | {"pydantic", "sqlalchemy"}), (["status"], heavy)):
-        command = [sys.executable, "-X", "importtime", "-m", "controller", *arguments]
+        command = [sys.executable, "-X", "importtime", "-m", "spar", *arguments]
         done = subprocess.run(command, cwd=workspace.folder, capture_output=True, text=True, check=True)
         assert not unwanted & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 

@@ -6,12 +6,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from controller import acts, status
-from controller.calibration import calibrate_incumbent
-from controller.loop import Controller
-from controller.rules import events
+from spar.controller import actions
+from spar.controller.candidates.calibration import calibrate_incumbent
+from spar.controller.loop import Controller
+from spar.controller.operator import status
+from spar.controller.rules import events
 from spar.errors import Refused
-from spar.runner import Runner
+from spar.policy.runner import Runner
 from tests import rig, tasks
 
 AUTOMATIC = {"approval": "automatic"}
@@ -38,7 +39,7 @@ def test_a_waiting_candidate_that_no_longer_leads_is_refused_at_no_risk(workspac
     for gain in (0.7, 0.8, 1.0):
         rig.offer(workspace, tasks.linear(gain))
     rig.settle(workspace)
-    acts.approve(workspace, 3, None, "", "test")
+    actions.approve(workspace, 3, None, "", "test")
     rig.settle(workspace)
     assert stages(workspace) == ["retired", "refused", "deployed", "awaiting_approval"]
     assert workspace.ledger.state().head.trials == 3
@@ -65,7 +66,7 @@ def test_a_restart_goes_on_with_the_same_trial_and_seeds(tmp_path):
     evidence = workspace.ledger.evidence(1)
     assert (stages(workspace)[1], workspace.ledger.state().head.trials) == ("awaiting_approval", 1)
     assert evidence.startswith(before)
-    from certification.outcomes import OUTCOME
+    from spar.certification.outcomes import OUTCOME
 
     returns = np.frombuffer(evidence, OUTCOME)["return"]
     assert len(set(returns)) == len(returns) == workspace.ledger.trial(1).result["episodes"]
@@ -106,7 +107,7 @@ def test_a_gradual_switch_needs_matching_graphs_and_says_so(workspace):
     number = rig.offer(workspace, tasks.linear(1, then=["Tanh"]))
     rig.settle(workspace)
     with pytest.raises(Refused, match="matching graphs"):
-        acts.approve(workspace, number, "polyak", "", "test")
+        actions.approve(workspace, number, "polyak", "", "test")
     assert stages(workspace)[1] == "awaiting_approval"
 
 
@@ -115,11 +116,11 @@ def test_trust_region_rungs_move_live_actions_by_at_most_the_radius(tmp_path):
     number = rig.offer(workspace, tasks.linear(0.9))
     rig.settle(workspace)
     with pytest.raises(Refused, match="live episodes"):
-        acts.approve(workspace, number, None, "", "test")
+        actions.approve(workspace, number, None, "", "test")
     with rig.served(workspace) as client:
         client.post("/v1/act", json={"observation": [1.0], "episode_id": "a"})
         client.post("/v1/episodes/a/end", json={"reward": 0})
-    acts.approve(workspace, number, None, "", "test")
+    actions.approve(workspace, number, None, "", "test")
     rig.settle(workspace)
     gains = [
         gain_of(workspace, e["deployed"]) for e in workspace.ledger.events() if e["kind"] in ("founded", "promoted")
@@ -212,5 +213,5 @@ def test_with_no_simulator_the_floor_is_calibrated_on_live_episodes(tmp_path):
     assert report["calibration"]["lower_bound"] < 0.65 < report["calibration"]["upper_bound"]
     assert (report["floor"], report["regime"]) == (pytest.approx(0.75), "inferior")
     assert "under the floor" in report["warnings"][0]
-    acts.commit(workspace, events.Pause(True))
+    actions.commit(workspace, events.Pause(True))
     assert status.status(workspace)["paused"]

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from certification.outcomes import of_returns
-from certification.sources import _after
-from controller import acts
-from controller.status import status
 from spar import Client
+from spar.certification.evidence.source import _after
+from spar.certification.outcomes import of_returns
+from spar.controller import actions
+from spar.controller.operator.status import status
 from spar.errors import BadInput, SimulatorFault
 from spar.workspace import Workspace
 from tests import rig, services, tasks
@@ -57,7 +57,7 @@ def test_a_policy_reaches_other_machines_and_their_episodes_raise_an_alarm(tmp_p
             rig.eventually(lambda: one.decide([1.0]).version == other.decide([1.0]).version == 1)
     assert workspace.store.names("open") == []
     reader, whole = Workspace(machine(workspace, "late")).reader(horizon=None, in_start_order=False), []
-    rig.eventually(lambda: whole.extend(e.rewards.tolist() for e in reader.poll() if e.whole) or len(whole) >= 20)
+    rig.eventually(lambda: whole.extend(e.rewards.tolist() for e in reader.poll() if e.complete) or len(whole) >= 20)
     assert whole == [[0.25, 0.5]] * 20
 
 
@@ -94,7 +94,7 @@ def test_a_second_workspace_cannot_take_a_store_that_has_no_episodes_yet(tmp_pat
 def test_a_damaged_policy_is_made_again_from_its_spare(workspace):
     rig.promote(workspace)
     (path := workspace.folder / "policies" / rig.version(workspace, 1).digest / "policy.onnx").write_bytes(b"junk")
-    assert acts.rollback(workspace, None, "", "test").head.incumbent == 1
+    assert actions.rollback(workspace, None, "", "test").head.incumbent == 1
     assert path.read_bytes() == (workspace.folder / "first.onnx").read_bytes()
 
 

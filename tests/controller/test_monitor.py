@@ -5,10 +5,10 @@ import uuid
 
 import pytest
 
-from controller import acts
-from controller.monitor import Monitor
-from controller.rules import events
-from controller.status import status
+from spar.controller import actions
+from spar.controller.monitor import Monitor
+from spar.controller.operator.status import status
+from spar.controller.rules import events
 from spar.ledger import Stage
 from tests import rig, services, tasks
 
@@ -34,7 +34,7 @@ def serves(client, version):
 def test_an_alarm_rolls_back_while_paused_and_a_second_one_halts(workspace, client):
     waiting = rig.offer(workspace, tasks.linear(1))
     rig.settle(workspace)
-    acts.commit(workspace, events.Pause(True))
+    actions.commit(workspace, events.Pause(True))
     monitor = Monitor(workspace)
     live(client, 9.5, 100)
     live(client, 3, 10)
@@ -50,7 +50,7 @@ def test_an_alarm_rolls_back_while_paused_and_a_second_one_halts(workspace, clie
         monitor.tick()
     assert rig.kinds(workspace)[-2:] == ["rolled_back", "halted"]
     assert "world has probably changed" in status(workspace)["halt"]
-    acts.commit(workspace, events.Pause(False))
+    actions.commit(workspace, events.Pause(False))
     monitor.tick()
     assert status(workspace)["halt"] is None
 
@@ -123,7 +123,7 @@ def test_the_controller_rolls_back_and_a_webhook_hears_all_once_it_is_up(workspa
             rig.offer(workspace, tasks.linear(0.9))
             rig.eventually(lambda: "webhook" in status(workspace)["troubles"])
             assert "private-path" not in str(status(workspace))
-            acts.approve(workspace, 2, None, "", "test")
+            actions.approve(workspace, 2, None, "", "test")
             serves(client, 2)
             live(client, 0, 20)
             serves(client, 1)

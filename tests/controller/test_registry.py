@@ -5,8 +5,10 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from controller import acts, registry, submitting, tracking
-from controller.status import status
+from spar.controller import actions
+from spar.controller.candidates import submitting, tracking
+from spar.controller.integrations import registry
+from spar.controller.operator.status import status
 from spar.errors import Refused
 from tests import rig, services, tasks
 
@@ -21,7 +23,7 @@ def test_mlflow_mirrors_the_ledger_and_catches_up(workspace, tmp_path):
 
     assert champion().tags["spar.version"] == "1"
     rig.settle(workspace)
-    acts.approve(workspace, passed, None, "", "test")
+    actions.approve(workspace, passed, None, "", "test")
     mirror = registry.Registry(workspace)
     mirror.sync()
     assert len(client.search_model_versions("name = 'policy'")) == 3
@@ -32,7 +34,7 @@ def test_mlflow_mirrors_the_ledger_and_catches_up(workspace, tmp_path):
     session = onnxruntime.InferenceSession(mlflow.onnx.load_model("models:/policy@champion").SerializeToString())
     assert session.run(None, {"obs": np.ones((1, 1), np.float32)})[0] == np.float32(0.9)
 
-    acts.rollback(workspace, None, "", "test")
+    actions.rollback(workspace, None, "", "test")
     mirror.sync()
     assert champion().tags["spar.version"] == "1"
     again = submitting.submit(workspace, f"models:/policy/{refused}", "test")
@@ -93,7 +95,7 @@ def test_a_challenger_on_a_real_server_through_an_outage(workspace, tmp_path, mo
             client.set_registered_model_alias("policy", "champion", number)
             rig.eventually(lambda: "registry_drift" in rig.kinds(workspace))
             assert (champion(), workspace.ledger.state().head.incumbent) == ("1", 1)
-        acts.approve(workspace, 2, None, "", "test")
+        actions.approve(workspace, 2, None, "", "test")
         rig.eventually(lambda: "mlflow" in status(workspace)["troubles"])
         with services.mlflow_server(tmp_path, port):
             rig.eventually(lambda: champion() == "4" and not status(workspace)["troubles"])

@@ -7,8 +7,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from certification import risk
-from controller.rules import decide, events
+from spar.certification import risk
+from spar.controller.rules import decide, events
 from spar.errors import BadInput, Refused, SparError
 from spar.ledger import Stage, State, Trial
 from spar.settings import Settings
@@ -18,7 +18,7 @@ class World:
     def __init__(self, **gate):
         self.settings = Settings.layered({"task": {"return_range": (0, 10)}, "gate": {"floor": 5} | gate})
         self.state, self.trials, self.now = State(), {}, 0
-        self.apply(events.Found("w", "first", "test", 0))
+        self.apply(events.Created("w", "first", "test", 0))
         self.apply(events.SettingsRead())
 
     def apply(self, event):
@@ -278,7 +278,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.attempt(events.Submit(name, "test"))
 
     @rule(back=recent_versions(), verdict=st.sampled_from([None, "pass", "fail", "inconclusive"]))
-    def examine(self, back, verdict):
+    def evaluate(self, back, verdict):
         number = self.number(back)
         self.attempt(events.Screened(number, self.world.state.head.incumbent), lambda: self.world.begin(number))
         self.attempt(lambda: verdict and self.world.judge(number, verdict))

@@ -7,8 +7,8 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from controller import acts
-from spar import telemetry
+from spar.controller import actions
+from spar.system import telemetry
 from tests import rig, services, tasks
 
 SIGNALS = {
@@ -46,7 +46,7 @@ def test_traces_metrics_and_logs_reach_a_collector(workspace, monkeypatch, tmp_p
                 http.post(f"{url}/v1/act", json={"observation": [0]}, headers=parent).raise_for_status()
             rig.offer(workspace, tasks.linear(0.9))
             rig.eventually(lambda: rig.version(workspace, 2).verdict)
-            acts.approve(workspace, 2, None, "", "test")
+            actions.approve(workspace, 2, None, "", "test")
             rig.eventually(lambda: "promoted" in (tmp_path / "log").read_text())
             scraped = http.get(f"{url}/metrics").text + http.get(f"{page}/metrics").text
 

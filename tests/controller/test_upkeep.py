@@ -2,12 +2,13 @@ import time
 
 import pytest
 
-from controller import acts, backup, retention
-from controller.rules import events
+from spar.controller import actions
+from spar.controller.rules import events
+from spar.controller.workspace import backup, retention
 from spar.errors import BadInput
+from spar.training import checkpoints
 from spar.workspace import Workspace
 from tests import rig, tasks
-from training import checkpoints
 
 
 def episodes(workspace):
@@ -35,7 +36,7 @@ def test_a_backup_moves_a_running_workspace_to_shared_storage_and_back(workspace
     assert (episodes(again), len(played)) == (played, 2)
     assert again.ledger.evidence(1) == workspace.ledger.evidence(1)
     assert again.ledger.state().head.risk_spent == workspace.ledger.state().head.risk_spent
-    assert acts.rollback(again, None, "", "test").head.incumbent == 1
+    assert actions.rollback(again, None, "", "test").head.incumbent == 1
 
 
 def test_a_backup_and_a_restore_overwrite_nothing_and_half_an_archive_leaves_nothing(workspace, tmp_path):
@@ -62,7 +63,7 @@ def test_retention_deletes_old_experience_but_none_that_an_open_trial_needs(tmp_
     rig.tick_until(rig.Controller(workspace), lambda: rig.version(workspace, number).trial)
     retention.prune(workspace, time.time() + 3600)
     assert len(episodes(workspace)) == 1
-    acts.commit(workspace, events.Reject(number))
+    actions.commit(workspace, events.Reject(number))
     retention.prune(workspace, time.time() + 3600)
     assert episodes(workspace) == []
 

@@ -9,9 +9,9 @@ import httpx
 import numpy as np
 import pytest
 
-from controller import acts
-from controller.loop import Controller
-from controller.monitor import Monitor
+from spar.controller import actions
+from spar.controller.loop import Controller
+from spar.controller.monitor import Monitor
 from spar.errors import Refused
 from tests import graphs, rig, tasks
 from tests.outside.ways import BANDIT, canary_of, certify, crowd, env_of, metric, table
@@ -170,11 +170,11 @@ def test_a_live_return_under_the_minimum_stops_promotion_until_it_is_dismissed(w
         client.post("/v1/episodes/robot 7/end", json={"reward": -50})
     Monitor(workspace).tick()
     with pytest.raises(Refused, match=r"'robot 7'.* returned -50"):
-        acts.approve(workspace, number, None, "", "test")
+        actions.approve(workspace, number, None, "", "test")
     assert rig.spar("dismiss", 1, "--dir", workspace.folder).returncode == 2
     assert rig.spar("dismiss", 1, "--reason", "A loose sensor.", "--dir", workspace.folder).returncode == 0
     Monitor(workspace).tick()
-    assert acts.approve(workspace, number, None, "", "test").head.incumbent == number
+    assert actions.approve(workspace, number, None, "", "test").head.incumbent == number
 
 
 def test_a_fault_in_a_state_that_the_log_rarely_reaches_takes_back_the_rewards_before_it(tmp_path):
@@ -233,7 +233,7 @@ def test_asking_again_with_another_mask_logs_what_was_last_served(tmp_path):
             assert [client.post("/v1/act", json=body | {"action_mask": m}).json()["action"] for m in masks] == [2, 1, 1]
         client.post("/v1/episodes/a/end", json={"reward": 1})
     (episode,) = rig.logged(workspace)
-    assert (episode.actions.ravel().tolist(), episode.masks[:, 2].any(), episode.whole) == ([1, 1], False, True)
+    assert (episode.actions.ravel().tolist(), episode.masks[:, 2].any(), episode.complete) == ([1, 1], False, True)
 
 
 def test_a_table_s_columns_reach_the_inputs_of_the_same_names(tmp_path):

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 import pytest
 
-from controller.loop import Controller
 from spar import Client
+from spar.controller.loop import Controller
 from tests import graphs, rig, tasks
 from tests.outside.ways import BANDIT, canary_of, certify, env_of, table
 
@@ -243,9 +243,10 @@ def test_a_simulator_that_prints_and_forks_spoils_no_json_and_leaves_no_child(tm
     [("value_float = 0.5", "lifted"), ("value_floats = [0.5]", "lifted"), ("value_int = 1", "distilled")],
 )
 def test_a_graph_with_any_kind_of_constant_trains(tmp_path, caplog, monkeypatch, constant, how):
-    from training import Trainer, adoption
+    from spar.training import warm_start
+    from spar.training.trainer import Trainer
 
-    monkeypatch.setattr(adoption, "DISTILLATION_UPDATES", 10)
+    monkeypatch.setattr(warm_start, "DISTILLATION_UPDATES", 10)
     scale = "Mul(x, c)" if "float" in constant else "Pow(x, c)"
     model = graphs.graph(
         "(float[N, 1] obs) => (float[N, 1] action) <float[1, 1] w = {0.6}>",

@@ -12,8 +12,8 @@ import onnxruntime
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from controller import registry
 from spar import Client
+from spar.controller.integrations import registry
 from tests import graphs, rig, tasks
 from tests.outside import simulators
 from tests.outside.ways import certify, env_of, table
@@ -135,7 +135,7 @@ def test_a_trained_model_with_no_normaliser_exports_also_from_its_file(tmp_path,
     import sb3_contrib
     import stable_baselines3
 
-    from training import export_sb3
+    from spar import export_sb3
 
     algorithm = getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
     env = gymnasium.make("CartPole-v1" if "DQN" in name else "Pendulum-v1")
@@ -216,7 +216,7 @@ def test_the_end_of_a_triton_sequence_ends_its_episode(workspace):
             flags = {"sequence_start": step == 0, "sequence_end": step == 2}
             triton.infer("policy", observation, sequence_id=7, **flags, parameters={"reward": step} if step else None)
     (episode,) = rig.logged(workspace)
-    assert (episode.whole, len(episode), episode.rewards[:2].tolist()) == (True, 3, [1, 2])
+    assert (episode.complete, len(episode), episode.rewards[:2].tolist()) == (True, 3, [1, 2])
 
 
 @pytest.mark.parametrize("limit", [10, None])

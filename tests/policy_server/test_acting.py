@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from controller import acts
-from controller.rules import events
+from spar.controller import actions
+from spar.controller.rules import events
 from spar.errors import BadInput
 from tests import graphs, rig, tasks
 from tests.rig import logged
@@ -26,7 +26,7 @@ def act(client, **body):
 def promote(workspace, client, gain):
     number = rig.offer(workspace, tasks.linear(gain))
     rig.settle(workspace)
-    acts.approve(workspace, number, None, "", "test")
+    actions.approve(workspace, number, None, "", "test")
     rig.eventually(lambda: client.get("/readyz").json()["version"] == number)
 
 
@@ -46,7 +46,7 @@ def test_promotion_drains_and_rollback_revokes_at_the_next_step(workspace, clien
     promote(workspace, client, 0.9)
     assert act(client, episode_id="old").json()["version"] == 1
     assert act(client, episode_id="new").json()["action"] == [pytest.approx(0.9)]
-    acts.rollback(workspace, None, "", "test")
+    actions.rollback(workspace, None, "", "test")
     rig.eventually(lambda: client.get("/readyz").json()["version"] == 1)
     assert act(client, episode_id="new", version=2).json()["version"] == 1
     assert act(client, version=2).json()["version"] == 1
@@ -65,7 +65,7 @@ def test_an_echo_keeps_the_version_and_the_episode_across_a_restart(workspace):
     with rig.served(workspace) as client:
         assert act(client, episode_id="a", step=1, version=1, reward=1).json()["version"] == 1
         client.post("/v1/episodes/a/end", json={"reward": 1})
-    assert [(len(episode), episode.whole) for episode in logged(workspace)] == [(2, True)]
+    assert [(len(episode), episode.complete) for episode in logged(workspace)] == [(2, True)]
 
 
 def test_a_retry_gets_the_same_action_and_counts_once(tmp_path):
@@ -78,7 +78,7 @@ def test_a_retry_gets_the_same_action_and_counts_once(tmp_path):
         client.post("/v1/episodes/a/end", json={"reward": 1})
     z = (reply["action"][0] - 0.3) / 0.1
     assert reply["log_prob"] == pytest.approx(-z * z / 2 - math.log(0.1 * math.sqrt(2 * math.pi)), abs=1e-4)
-    assert [(len(episode), episode.whole) for episode in logged(workspace)] == [(2, True)]
+    assert [(len(episode), episode.complete) for episode in logged(workspace)] == [(2, True)]
 
 
 @pytest.mark.parametrize(
@@ -235,8 +235,8 @@ def test_a_damaged_new_version_with_no_spare_leaves_the_old_one_serving(workspac
     (workspace.folder / "policies" / rig.version(workspace, number).digest / "policy.onnx").write_bytes(b"junk")
     shutil.rmtree(workspace.folder / "spares")
     with pytest.raises(BadInput, match="damaged"):
-        acts.approve(workspace, number, None, "", "test")
-    acts.commit(workspace, acts.events.Approve(number))
+        actions.approve(workspace, number, None, "", "test")
+    actions.commit(workspace, actions.events.Approve(number))
     assert "damaged" in rig.eventually(lambda: client.get("/readyz").json()["problem"])
     assert act(client).json()["version"] == 1
 
@@ -250,7 +250,7 @@ def test_a_token_guards_actions_and_not_probes_until_it_is_revoked(workspace, cl
     assert act(client).status_code == 403
     client.headers.update(robot)
     assert act(client).status_code == 200
-    acts.commit(workspace, events.RevokeToken("robot"))
+    actions.commit(workspace, events.RevokeToken("robot"))
     rig.eventually(lambda: act(client).status_code == 401)
     del client.headers["authorization"]
     assert act(client).status_code == 401

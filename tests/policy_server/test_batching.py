@@ -7,12 +7,13 @@ import httpx
 import pytest
 
 from benchmarks.ungated import deploy_unexamined
-from controller import acts
-from policy_server import batching, deployment
-from policy_server.app import create_app
-from policy_server.messages import Rejection
-from policy_server.places import Places
-from spar.runner import Runner
+from spar.controller import actions
+from spar.policy.runner import Runner
+from spar.policy_server import follower
+from spar.policy_server.engine.episode_table import EpisodeTable
+from spar.policy_server.http import batching
+from spar.policy_server.http.app import create_app
+from spar.policy_server.http.messages import Rejection
 from tests import graphs, rig, tasks
 
 
@@ -59,7 +60,7 @@ def test_overload_is_refused_and_the_rest_is_answered(workspace, monkeypatch):
 
 
 def test_single_decisions_never_displace_a_running_episode_and_a_full_table_refuses_new_ones():
-    places = Places(memoryview(bytearray(320)), timeout=600)
+    places = EpisodeTable(memoryview(bytearray(320)), timeout=600)
 
     def step(name):
         return places.admit([(name, None, 0.0, None, 0, 0)], 1, lambda *_: 1, [])[0][1]
@@ -82,12 +83,12 @@ def test_hundreds_of_switches_leave_no_runners_or_threads_behind(workspace):
         gc.collect()
         return sum(type(thing) is Runner for thing in gc.get_objects())
 
-    following, before = deployment.Deployment(workspace), (runners(), threading.active_count())
+    following, before = follower.Deployment(workspace), (runners(), threading.active_count())
     for number in range(2, 202):
         digest = workspace.policies.put(rig.policy_of(tasks.linear(number)))
-        acts.commit(workspace, acts.events.Submit(digest, "test"))
+        actions.commit(workspace, actions.events.Submit(digest, "test"))
         workspace.ledger.apply(deploy_unexamined, "test")
         following.refresh()
         assert following.view.incumbent.version == number
-    assert runners() <= before[0] + deployment.LOADED_VERSIONS
+    assert runners() <= before[0] + follower.LOADED_VERSIONS
     assert threading.active_count() <= before[1]

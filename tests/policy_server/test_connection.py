@@ -6,7 +6,7 @@ from http.client import HTTPResponse
 
 import pytest
 
-from policy_server.connection import MAX_BODY_BYTES
+from spar.policy_server.http.connection import MAX_BODY_BYTES
 from tests import rig, tasks
 
 

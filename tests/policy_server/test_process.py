@@ -8,8 +8,8 @@ from pathlib import Path
 import httpx
 import pandas as pd
 
-from controller import acts
 from spar import Client
+from spar.controller import actions
 from tests import graphs, rig, tasks
 
 
@@ -31,11 +31,11 @@ def test_switches_under_load_fail_no_request(workspace):
         loads = [pool.submit(load, url) for _ in range(3)]
         try:
             for _ in range(8):
-                acts.approve(workspace, number, None, "", "test")
+                actions.approve(workspace, number, None, "", "test")
                 rig.eventually(lambda: seen[-1:] == [2])
-                acts.rollback(workspace, None, "", "test")
+                actions.rollback(workspace, None, "", "test")
                 rig.eventually(lambda: seen[-1:] == [1])
-                acts.commit(workspace, acts.events.Clear(number))
+                actions.commit(workspace, actions.events.Clear(number))
         finally:
             done.set()
         for finished in loads:
@@ -64,7 +64,7 @@ def test_an_episode_is_joined_whichever_worker_took_its_steps(workspace):
                 )
             other.post(f"/v1/episodes/{name}/end", json={"reward": 3})
         assert len(list(workspace.experience.glob("*.log"))) == 2
-    assert [(episode.whole, *episode.rewards) for episode in rig.logged(workspace)] == [(True, 1, 2, 3)] * 20
+    assert [(episode.complete, *episode.rewards) for episode in rig.logged(workspace)] == [(True, 1, 2, 3)] * 20
 
 
 def test_workers_share_steps_pins_retries_and_counts(tmp_path):
@@ -85,14 +85,14 @@ def test_an_episode_moves_between_two_servers_and_a_rollback_reaches_both(worksp
     with rig.serving(workspace.folder) as (_, url), rig.serving(workspace.folder) as (_, other_url):
         one, other = Client(url), Client(other_url)
         reply = one.start([1.0], episode_id="moving")
-        acts.approve(workspace, number, None, "", "test")
+        actions.approve(workspace, number, None, "", "test")
         rig.eventually(lambda: one.decide([1.0]).version == other.decide([1.0]).version == 2)
         reply = other.step(reply, [1.0], 1)
         one.end(reply, [1.0], 2, terminated=True)
-        acts.rollback(workspace, None, "", "test")
+        actions.rollback(workspace, None, "", "test")
         rig.eventually(lambda: one.decide([1.0]).version == other.decide([1.0]).version == 1)
     episode = rig.logged(workspace)[0]
-    assert (reply.version, episode.whole, episode.rewards.tolist()) == (1, True, [1, 2])
+    assert (reply.version, episode.complete, episode.rewards.tolist()) == (1, True, [1, 2])
 
 
 def test_sigterm_turns_readiness_off_and_goes_on_answering_for_a_while(tmp_path):

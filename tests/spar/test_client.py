@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from controller.loop import Controller
 from spar import AsyncClient, BadInput, Client, SparError
+from spar.controller.loop import Controller
 from spar.ledger import Stage
 from tests import graphs, rig, tasks
 
@@ -33,7 +33,7 @@ def test_any_environment_or_vector_is_played_and_logged_as_it_went(tmp_path):
         returns.append(asyncio.run(play_async()))
     episodes = rig.logged(workspace)
     assert [episode.rewards.sum() for episode in episodes] == np.ravel(returns).tolist()
-    assert {(e.whole, e.terminated, len(e), e.rewards.sum()) for e in episodes} == {(1, 1, 1, 10), (1, 1, 51, 0)}
+    assert {(e.complete, e.terminated, len(e), e.rewards.sum()) for e in episodes} == {(1, 1, 1, 10), (1, 1, 51, 0)}
     for episode in episodes:
         assert episode.context == ("left" if episode.observations[0] < 0 else "right")
         np.testing.assert_allclose(episode.actions, episode.observations.cumsum(axis=0), atol=1e-4)
@@ -69,7 +69,7 @@ def test_a_reply_that_is_lost_is_asked_for_again_and_counts_once(tmp_path):
             client.end(client.step(client.start([1.0]), [1.0], 1), [1.0], 2, terminated=True)
     bodies = [answer.partition(b"\r\n\r\n")[2] for answer in answers]
     assert bodies[0::2] == bodies[1::2]
-    assert [(episode.whole, episode.rewards.tolist()) for episode in rig.logged(workspace)] == [(True, [1, 2])]
+    assert [(episode.complete, episode.rewards.tolist()) for episode in rig.logged(workspace)] == [(True, [1, 2])]
 
 
 def test_a_server_that_is_not_there_is_named():

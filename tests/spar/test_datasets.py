@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pytest
 
-from spar.datasets import read_dataset, write_d4rl
+from spar.data.loading import read_dataset, write_d4rl
 from spar.errors import BadInput
 from spar.task import Task
 from tests import rig, tasks
@@ -32,7 +32,7 @@ def write(path, **changes):
 
 
 def outline(dataset):
-    return [(len(episode), episode.terminated, episode.whole) for episode in dataset.episodes]
+    return [(len(episode), episode.terminated, episode.complete) for episode in dataset.episodes]
 
 
 EXPECTED = [(3, True, True), (3, False, True), (2, False, False)]

@@ -61,7 +61,7 @@ def test_a_changed_version_a_gap_a_fault_or_silence_leaves_the_episode_not_whole
     if rest:
         step(writer, "a", reward=1.0, **rest)
     (episode,) = reader(tmp_path, timeout=600 if rest else 1e-9).poll()
-    assert not episode.whole
+    assert not episode.complete
     assert len(episode) == 1
 
 
@@ -69,7 +69,7 @@ def test_the_rest_of_an_episode_does_not_pass_for_a_whole_one(tmp_path, writer):
     step(writer, "a", 0)
     step(writer, "a", 0, 1.0, observation=np.array([[7]]))
     step(writer, "a", 1, 1.0, end="terminated")
-    assert [episode.whole for episode in reader(tmp_path).poll()] == [False]
+    assert [episode.complete for episode in reader(tmp_path).poll()] == [False]
 
 
 def test_a_step_that_two_servers_answered_counts_once_with_the_last_answer(tmp_path, writer):
@@ -77,7 +77,7 @@ def test_a_step_that_two_servers_answered_counts_once_with_the_last_answer(tmp_p
         step(writer, "a", number, 1.0 if number else None, action=action)
     step(writer, "a", 2, 2.0, end="terminated")
     (episode,) = reader(tmp_path).poll()
-    assert (episode.whole, episode.actions.ravel().tolist(), episode.rewards.tolist()) == (True, [0.2, 0.4], [1, 2])
+    assert (episode.complete, episode.actions.ravel().tolist(), episode.rewards.tolist()) == (True, [0.2, 0.4], [1, 2])
 
 
 def test_late_rewards_come_in_any_order_add_up_and_count_once(tmp_path, writer):
@@ -91,7 +91,7 @@ def test_late_rewards_come_in_any_order_add_up_and_count_once(tmp_path, writer):
     time.sleep(2 * WINDOW)
     late(writer, "a", 0, 100.0, "after the window")
     (episode,) = reader(tmp_path, window=WINDOW).poll()
-    assert (episode.whole, episode.rewards.tolist()) == (True, [1, 3])
+    assert (episode.complete, episode.rewards.tolist()) == (True, [1, 3])
 
 
 def test_a_missing_reward_stays_missing(tmp_path, writer):
@@ -145,7 +145,7 @@ def test_a_single_decision_needs_no_end_unless_the_task_is_longer(
         late(writer, "a", 0, 1.0)
     time.sleep(WINDOW)
     (episode,) = reader(tmp_path, window=WINDOW, horizon=horizon).poll()
-    assert episode.whole == whole
+    assert episode.complete == whole
 
 
 def test_an_episode_that_goes_on_under_the_id_it_was_given_outlives_the_window(tmp_path, writer):
@@ -154,14 +154,14 @@ def test_an_episode_that_goes_on_under_the_id_it_was_given_outlives_the_window(t
     time.sleep(2 * WINDOW)
     step(writer, "a", 2, 2.0, end="truncated")
     (episode,) = reader(tmp_path, window=WINDOW).poll()
-    assert (episode.whole, episode.terminated, episode.rewards.tolist()) == (True, False, [1, 2])
+    assert (episode.complete, episode.terminated, episode.rewards.tolist()) == (True, False, [1, 2])
 
 
 def test_an_episode_counts_once_it_passes_the_horizon(tmp_path, writer):
     for number in range(4):
         step(writer, "a", number, 1.0)
     (episode,) = reader(tmp_path, horizon=2).poll()
-    assert (episode.whole, episode.rewards.tolist()) == (True, [1, 1])
+    assert (episode.complete, episode.rewards.tolist()) == (True, [1, 1])
 
 
 def test_a_reader_follows_a_segment_into_parquet_that_pandas_opens(tmp_path, writer):
@@ -211,4 +211,4 @@ def test_a_full_disk_spoils_the_episodes_that_lost_a_step_and_no_others(tmp_path
     step(writer, "hit", 4, 1.0, end="terminated")
     step(writer, "later", 0)
     step(writer, "later", 1, 1.0, end="terminated")
-    assert [episode.whole for episode in reader(tmp_path).poll()] == [False, True]
+    assert [episode.complete for episode in reader(tmp_path).poll()] == [False, True]

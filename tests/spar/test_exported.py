@@ -4,9 +4,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from spar.exported import exported
-from spar.graphs import read_policy
-from spar.runner import Runner
+from spar.policy.exported import exported
+from spar.policy.loading import read_policy
+from spar.policy.runner import Runner
 from spar.settings import PolicySettings
 from tests import graphs, rig, tasks
 from tests.rig import policy_of

@@ -7,7 +7,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from controller import acts
+from spar.controller import actions
 from spar.errors import BadInput, Refused
 from spar.ledger import lease, schema
 from spar.ledger.submission import submit
@@ -104,13 +104,13 @@ def test_the_log_says_which_version_served_at_a_time(workspace):
     moments = [datetime(2000, 1, 1, tzinfo=UTC), datetime.now(timezone(timedelta(hours=9)))]
     rig.promote(workspace)
     moments.append(datetime.now(timezone(timedelta(hours=-7))))
-    acts.rollback(workspace, None, "", "test")
+    actions.rollback(workspace, None, "", "test")
     assert list(map(workspace.ledger.deployed_at, [*moments, datetime.now(UTC)])) == [None, 1, 2, 1]
 
 
 def test_a_reader_that_follows_sees_what_a_new_one_does(workspace):
     follower = Workspace(workspace.folder).ledger
-    for step in (lambda: rig.promote(workspace), lambda: acts.rollback(workspace, None, "", "test")):
+    for step in (lambda: rig.promote(workspace), lambda: actions.rollback(workspace, None, "", "test")):
         follower.state()
         step()
         assert follower.state() == Workspace(workspace.folder).ledger.state()

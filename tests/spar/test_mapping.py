@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from spar.errors import BadInput
-from spar.graphs import read_policy
-from spar.rollouts import Simulators
-from spar.runner import Runner
+from spar.policy.loading import read_policy
+from spar.policy.runner import Runner
 from spar.settings import PolicySettings
-from spar.simulator import spaces_of
+from spar.simulation.environment import spaces_of
+from spar.simulation.rollouts import Simulators
 from spar.task import Task
 from tests import graphs, rig, tasks
 from tests.rig import policy_of

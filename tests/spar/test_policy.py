@@ -6,11 +6,11 @@ import pytest
 from scipy import stats
 
 from spar.errors import BadInput
-from spar.graphs import read_policy
-from spar.policy import PolicyStore, Spaces
-from spar.runner import Runner
+from spar.policy.loading import read_policy
+from spar.policy.runner import Runner
+from spar.policy.spec import PolicyStore, Spaces
 from spar.settings import PolicySettings
-from spar.store import Store
+from spar.system.store import Store
 from tests import tasks
 from tests.rig import policy_of
 
@@ -38,7 +38,7 @@ def test_the_store_refuses_bytes_that_changed(tmp_path):
     store, policy = PolicyStore(tmp_path, Store(tmp_path)), policy_of(tasks.linear(1), LIMITED)
     assert store.get(store.put(policy)) == policy
     tasks.save(tasks.linear(2), tmp_path / policy.digest / "policy.onnx")
-    (tmp_path / policy.spare[0]).write_bytes(policy_of(tasks.linear(2), LIMITED).spare[1])
+    (tmp_path / policy.bundle[0]).write_bytes(policy_of(tasks.linear(2), LIMITED).bundle[1])
     with pytest.raises(BadInput, match="does not match its digest"):
         store.get(policy.digest)
 
@@ -62,8 +62,8 @@ class Trap:
 
 
 def test_a_pickle_is_refused_without_being_loaded(tmp_path):
-    from spar.datasets import read_dataset
-    from spar.tables import read_table
+    from spar.data.loading import read_dataset
+    from spar.data.tables import read_table
 
     path = tmp_path / "model.onnx"
     path.write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))

@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 from spar.errors import BadInput
-from spar.noise import KeyedNoise
-from spar.runner import Runner
+from spar.policy.noise import KeyedNoise
+from spar.policy.runner import Runner
 from tests import graphs
 from tests.rig import policy_of
 

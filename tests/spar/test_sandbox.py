@@ -4,11 +4,11 @@ import numpy as np
 import psutil
 import pytest
 
-from certification.off_policy.finite import never_faults
-from spar.cost import safe_batch_size
+from spar.certification.off_policy.finite import never_faults
 from spar.errors import BadInput
-from spar.runner import Runner
-from spar.sessions import PolicyFault
+from spar.policy.cost import safe_batch_size
+from spar.policy.runner import Runner
+from spar.policy.sessions import PolicyFault
 from tests import graphs, tasks
 from tests.rig import policy_of
 

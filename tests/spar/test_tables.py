@@ -2,8 +2,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from spar.data.tables import read_table
 from spar.errors import BadInput
-from spar.tables import read_table
 
 
 def returns(tmp_path, text):

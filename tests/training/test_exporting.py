@@ -7,13 +7,13 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from spar import export_module, export_sb3
 from spar.errors import BadInput
-from spar.graphs import read_policy
-from spar.runner import Runner
+from spar.policy.loading import read_policy
+from spar.policy.runner import Runner
 from spar.settings import PolicySettings
+from spar.training.networks.actor import Actor, ExportMismatch
 from tests import tasks
-from training import export_module, export_sb3
-from training.actor import Actor, ExportMismatch
 
 
 def lopsided():

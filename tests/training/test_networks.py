@@ -5,22 +5,22 @@ import pytest
 import torch
 
 from spar.episodes import Episode
-from spar.graphs import make_policy
-from spar.policy import Spaces
-from spar.runner import Runner
+from spar.policy.loading import make_policy
+from spar.policy.runner import Runner
+from spar.policy.spec import Spaces
 from spar.settings import PolicySettings, TrainingSettings
+from spar.training import warm_start
+from spar.training.config import Config
+from spar.training.learner import Learner, Phase
+from spar.training.networks.actor import Actor, ExportMismatch
+from spar.training.networks.adam import Adam
+from spar.training.networks.critics import Critics
+from spar.training.networks.resets import apply_reset
+from spar.training.onnx.initial_graph import initial_graph
+from spar.training.onnx.to_torch import clip
+from spar.training.replay import Replay
 from tests import tasks
 from tests.rig import policy_of
-from training import adoption
-from training.actor import Actor, ExportMismatch
-from training.adam import Adam
-from training.blank import blank_graph
-from training.critics import Critics
-from training.learner import Learner, Phase
-from training.lifting import clip
-from training.recipes import Recipe
-from training.replay import Replay
-from training.resets import apply_reset
 
 SPACES = Spaces(observation_shape=(3,), action_shape=(2,), low=(-0.5, 2), high=(3, 2.5))
 OBSERVATIONS = np.random.default_rng(0).normal([5, -100, 0], [2, 30, 0.01], (256, 3)).astype(np.float32)
@@ -28,20 +28,20 @@ OBSERVATIONS = np.random.default_rng(0).normal([5, -100, 0], [2, 30, 0.01], (256
 
 @pytest.fixture
 def policy():
-    graph = blank_graph(SPACES, OBSERVATIONS.mean(axis=0), OBSERVATIONS.std(axis=0), 16, np.random.default_rng(0))
+    graph = initial_graph(SPACES, OBSERVATIONS.mean(axis=0), OBSERVATIONS.std(axis=0), 16, np.random.default_rng(0))
     return make_policy(graph, PolicySettings(), SPACES)
 
 
 @pytest.fixture
 def replay():
     torch.manual_seed(0)
-    replay, rng = Replay(SPACES, Recipe(), 1), np.random.default_rng(0)
+    replay, rng = Replay(SPACES, Config(), 1), np.random.default_rng(0)
     replay.add(Episode(OBSERVATIONS, rng.uniform(SPACES.low, SPACES.high, (256, 2)), rng.random(256), terminated=True))
     return replay
 
 
 def after_reset(policy, replay, kind):
-    learner = Learner(actor := Actor(policy), replay, Recipe())
+    learner = Learner(actor := Actor(policy), replay, Config())
     before = deepcopy([*actor.layers, *learner.critics.layers])
     apply_reset(kind, actor, learner.critics, TrainingSettings())
     learner.restart(actor)
@@ -120,9 +120,9 @@ NORMALISER = ("Sub", [5, -100, 0]), ("Div", [2, 30, 0.01])
     ],
 )
 def test_a_policy_is_lifted_or_else_distilled_and_acts_the_same(replay, monkeypatch, steps, how):
-    monkeypatch.setattr(adoption, "DISTILLATION_UPDATES", 1500)
+    monkeypatch.setattr(warm_start, "DISTILLATION_UPDATES", 1500)
     theirs = policy_of(tasks.chain(*NORMALISER, *steps, shape=(3,)), SPACES, exploration="gaussian")
-    ours, account = adoption.adopt(theirs, replay, 32)
+    ours, account = warm_start.warm_start(theirs, replay, 32)
     assert account.startswith(how)
     assert ours.spec.exploration_scale == 0.1
     expected = Runner(theirs).distribution(OBSERVATIONS)[0].mode()
@@ -145,10 +145,10 @@ def test_adam_takes_the_steps_that_torchs_takes():
 def test_wide_critics_on_a_cpu_have_the_values_and_gradients_of_batched_ones(monkeypatch, discrete):
     results = []
     for wide in (16, 17):
-        monkeypatch.setattr("training.critics.WIDE", wide)
+        monkeypatch.setattr("spar.training.networks.critics.WIDE", wide)
         torch.manual_seed(0)
-        recipe = Recipe(hidden_size=16, layer_norm=False, critics=3)
-        critics = Critics(np.zeros(4, "f"), np.ones(4, "f"), torch.ones(2), discrete, recipe)
+        config = Config(hidden_size=16, layer_norm=False, critics=3)
+        critics = Critics(np.zeros(4, "f"), np.ones(4, "f"), torch.ones(2), discrete, config)
         for layer in critics.layers:
             layer.bias.data.normal_()
         observations, actions = torch.randn(9, 4), torch.rand(9, 2, requires_grad=True)

@@ -8,18 +8,18 @@ import pytest
 import torch
 
 from spar.episodes import Episode
-from spar.graphs import make_policy
-from spar.policy import Spaces
+from spar.policy.loading import make_policy
+from spar.policy.spec import Spaces
 from spar.settings import PolicySettings, TrainingSettings
+from spar.training.config import PRESETS, Config
+from spar.training.learner import Learner, Phase
+from spar.training.networks.actor import Actor
+from spar.training.networks.resets import apply_reset
+from spar.training.objectives import CQL, TD3, Networks
+from spar.training.onnx.initial_graph import initial_graph
+from spar.training.replay import Replay
 from tests import tasks
 from tests.rig import policy_of
-from training.actor import Actor
-from training.blank import blank_graph
-from training.learner import Learner, Phase
-from training.objectives import CQL, TD3, Networks
-from training.recipes import PRESETS, Recipe
-from training.replay import Replay
-from training.resets import apply_reset
 
 SPACES = Spaces(observation_shape=(1,), action_shape=(1,), low=(-1,), high=(1,))
 STATES, ACTIONS, TARGETS = torch.tensor([[1.0], [-1.0]]), torch.tensor([[0.0], [1.0]]), torch.tensor([1.0, 2.0])
@@ -36,15 +36,15 @@ def networks(*offsets, squash=()):
     return Networks(actor, critics, actor, critics)
 
 
-def steady_cql(nets, **recipe):
-    objective = CQL(nets.actor, replace(PRESETS["gcql"], **recipe))
+def steady_cql(nets, **config):
+    objective = CQL(nets.actor, replace(PRESETS["gcql"], **config))
     objective.log_sigma.bias.data.fill_(-15)
     return objective
 
 
 def test_td3_bootstraps_from_the_lower_critic_with_clipped_noise():
     nets = networks(3.0, 1.0)
-    assert TD3(nets.actor, Recipe(target_smoothing_sigma=0)).next_values(nets, STATES).tolist() == [2, 0]
+    assert TD3(nets.actor, Config(target_smoothing_sigma=0)).next_values(nets, STATES).tolist() == [2, 0]
     values = TD3(nets.actor, PRESETS["gctd3bc"]).next_values(nets, torch.zeros(5000, 1))
     assert (values.min().item(), values.max().item()) == (0, 2)  # 1 ± 2 × 0.5
 
@@ -89,15 +89,15 @@ def test_gcqls_actor_loss_is_entropy_less_the_ensembles_mean(monkeypatch):
     assert objective.actor_loss(nets, STATES, ACTIONS, 5).item() == pytest.approx(expected, abs=1e-5)
 
 
-def bandit_learner(recipe, device="cpu", steps=2000):
+def bandit_learner(config, device="cpu", steps=2000):
     """One step, which earns 1 − |a − s|."""
     torch.manual_seed(0)
-    rng, replay = np.random.default_rng(0), Replay(SPACES, recipe, 1, torch.device(device))
+    rng, replay = np.random.default_rng(0), Replay(SPACES, config, 1, torch.device(device))
     for state, action in rng.uniform(-1, 1, (steps, 2, 1, 1)):
         replay.add(Episode(state, action, 1 - np.abs(action - state)[0], terminated=True))
-    graph = blank_graph(SPACES, np.zeros(1), np.ones(1), 32, rng)
+    graph = initial_graph(SPACES, np.zeros(1), np.ones(1), 32, rng)
     actor = Actor(make_policy(graph, PolicySettings(), SPACES), torch.device(device))
-    return Learner(actor, replay, recipe)
+    return Learner(actor, replay, config)
 
 
 def error_after(learner, phase, updates):
@@ -112,11 +112,11 @@ SMALL = {"hidden_size": 32, "batch_size": 64, "learning_rate": 0.005, "online_st
 
 @pytest.mark.parametrize(("preset", "online"), [("gcql", 0.5), ("gctd3bc", 0.1)])
 def test_apl_draws_whole_batches_and_drops_the_penalty_on_online_ones(preset, online):
-    recipe = PRESETS[preset]
-    assert {bandit_learner(recipe, steps=100).draw(Phase.IMPROVE)} == {(0, recipe.penalty_weight)}
-    learner = bandit_learner(replace(recipe, online_start=50), steps=100)
+    config = PRESETS[preset]
+    assert {bandit_learner(config, steps=100).draw(Phase.IMPROVE)} == {(0, config.penalty_weight)}
+    learner = bandit_learner(replace(config, online_start=50), steps=100)
     draws = [learner.draw(Phase.IMPROVE) for _ in range(4000)]
-    assert set(draws) == {(0, recipe.penalty_weight), (256, 0)}
+    assert set(draws) == {(0, config.penalty_weight), (256, 0)}
     assert draws.count((256, 0)) / 4000 == pytest.approx(online, abs=0.03)
 
 
@@ -131,7 +131,7 @@ def test_each_preset_learns(preset, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ["actor_head", "critic_head", "heads", "last_layers", "lora", "encoder", "full"])
 def test_each_reset_learns(kind, device):
-    learner = bandit_learner(Recipe(**SMALL), device)
+    learner = bandit_learner(Config(**SMALL), device)
     error_after(learner, Phase.EVALUATE, 400)
     apply_reset(kind, learner.actor, learner.critics, TrainingSettings())
     learner.restart(learner.actor)
@@ -150,5 +150,5 @@ def test_a_cuda_graph_takes_the_same_steps_as_eager_code(preset, device):
 
 
 def test_the_anchor_holds_harder_while_replay_is_small():
-    weights = [bandit_learner(Recipe(trusted_steps=400), steps=n).draw(Phase.IMPROVE)[1] for n in (5, 100, 201, 500)]
+    weights = [bandit_learner(Config(trusted_steps=400), steps=n).draw(Phase.IMPROVE)[1] for n in (5, 100, 201, 500)]
     assert weights == [0.48, 0.12, 0.03, 0.03]

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from spar.episodes import Episode
-from spar.policy import Spaces
-from training.recipes import Recipe
-from training.replay import Replay
+from spar.policy.spec import Spaces
+from spar.training.config import Config
+from spar.training.replay import Replay
 
 
 def replay(megabytes=1):
-    return Replay(Spaces(observation_shape=(1,), action_shape=(1,)), Recipe(discount=0.5), megabytes)
+    return Replay(Spaces(observation_shape=(1,), action_shape=(1,)), Config(discount=0.5), megabytes)
 
 
 def episode(first=0, rewards=(1, 1, 1, 1), **ending):

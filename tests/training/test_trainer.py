@@ -6,20 +6,21 @@ import numpy as np
 import pytest
 import torch
 
-from controller import acts
-from controller.founding import found
-from controller.loop import Controller
-from controller.rules import events
-from spar.datasets import write_d4rl
+from spar.controller import actions
+from spar.controller.loop import Controller
+from spar.controller.rules import events
+from spar.controller.workspace.init import create_workspace
+from spar.data.loading import write_d4rl
 from spar.ledger import Stage
-from spar.rollouts import Simulators
-from spar.runner import Runner
+from spar.policy.runner import Runner
 from spar.settings import Settings
-from spar.simulator import spaces_of
+from spar.simulation.environment import spaces_of
+from spar.simulation.rollouts import Simulators
 from spar.task import Task
+from spar.training import checkpoints, trainer, warm_start
+from spar.training.onnx.initial_graph import beyond_the_data
+from spar.training.trainer import Trainer
 from tests import rig, tasks
-from training import Trainer, adoption, checkpoints, trainer
-from training.blank import beyond_the_data
 
 QUICK = {"hidden_size": 32, "batch_size": 64, "discount": 0.5, "checkpoint_updates": 400, "pretraining_updates": 1000}
 COPY = Task(env="tests.tasks:Copy")
@@ -29,7 +30,7 @@ AUTOMATIC = {"approval": "automatic"}
 @pytest.fixture(autouse=True)
 def _short_warm_up(monkeypatch):
     monkeypatch.setattr(trainer, "WARM_UP_UPDATES", 400)
-    monkeypatch.setattr(adoption, "DISTILLATION_UPDATES", 500)
+    monkeypatch.setattr(warm_start, "DISTILLATION_UPDATES", 500)
 
 
 def play(policy, task=COPY, count=100):
@@ -69,7 +70,7 @@ def test_a_pretrained_policy_improves_through_the_gate(tmp_path, reset):
     noisy_data(tmp_path, 0, 0.2)
     training = QUICK | {"dataset": "data.hdf5", "reset": reset, "pretraining_updates": 200}
     layers = {"training": training, "gate": {"floor": 8.5}, "promotion": AUTOMATIC}
-    workspace = found(tmp_path, Settings.layered(rig.COPY, layers), None)
+    workspace = create_workspace(tmp_path, Settings.layered(rig.COPY, layers), None)
     assert worth(workspace.policy(1)) < 8.5
     assert Trainer(workspace).learner.updates == 200
     learning, policy = improve(workspace)
@@ -78,14 +79,14 @@ def test_a_pretrained_policy_improves_through_the_gate(tmp_path, reset):
 
     learning.tick()
     assert learning.progress.parent == workspace.ledger.state().head.incumbent
-    acts.rollback(workspace, None, "", "test")
+    actions.rollback(workspace, None, "", "test")
     learning.tick()
     assert (learning.progress.parent, learning.progress.base) == (1, beyond_the_data(workspace.policy(1)).digest)
 
 
 def test_pretraining_beats_the_data(tmp_path):
     behaviour = noisy_data(tmp_path, 0.3, 0.4)
-    workspace = found(tmp_path, Settings.layered({"training": QUICK | {"dataset": "data.hdf5"}}), None)
+    workspace = create_workspace(tmp_path, Settings.layered({"training": QUICK | {"dataset": "data.hdf5"}}), None)
     assert worth(workspace.policy(1)) > worth(behaviour) + 1.5
 
 
@@ -118,7 +119,7 @@ def test_the_reset_escalates_as_candidates_are_turned_down(tmp_path, monkeypatch
     workspace = rig.make_workspace(tmp_path, training=QUICK)
     learning = Trainer(workspace)
     for _ in range(5):
-        acts.commit(workspace, events.GiveUp(next_candidate(workspace, learning), Stage.REFUSED, ""))
+        actions.commit(workspace, events.GiveUp(next_candidate(workspace, learning), Stage.REFUSED, ""))
     resets = [json.loads(line)["reset"] for line in workspace.metrics.read_text().splitlines()]
     assert resets == ["lora", "lora", "none", "full", "full"]
 

@@ -1,8 +1,8 @@
 """Objectives: the losses that differ between algorithms. The learner's one loop runs them all."""
 
-from training.objectives.base import Networks, Objective, advantage_weighted_loss
-from training.objectives.cql import CQL
-from training.objectives.td3 import TD3
+from spar.training.objectives.base import Networks, Objective, advantage_weighted_loss
+from spar.training.objectives.cql import CQL
+from spar.training.objectives.td3 import TD3
 
 OBJECTIVES: dict[str, type[Objective]] = {"td3": TD3, "cql": CQL}
 

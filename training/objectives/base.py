@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from spar.rollouts import Player
-from training.actor import Actor
-from training.critics import Critics
-from training.recipes import Recipe
+from spar.simulation.rollouts import Player
+from spar.training.config import Config
+from spar.training.networks.actor import Actor
+from spar.training.networks.critics import Critics
 
 _SHARPNESS = 3.0
 
@@ -24,9 +24,9 @@ class Networks(NamedTuple):
 class Objective(nn.Module, ABC):
     """Its own parameters, if it has any, train with the actor's. `weight` is the penalty's, and 0 drops it."""
 
-    def __init__(self, actor: Actor, recipe: Recipe) -> None:
+    def __init__(self, actor: Actor, config: Config) -> None:
         super().__init__()
-        self.recipe = recipe
+        self.config = config
 
     @abstractmethod
     def next_values(self, networks: Networks, observations: Tensor) -> Tensor:

@@ -14,19 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from spar.arrays import Array
-from spar.distributions import Distribution, Gaussian, Noise
 from spar.errors import BadInput
-from spar.rollouts import Player
-from training.actor import Actor
-from training.objectives.base import Networks, Objective, bellman_error
-from training.recipes import Recipe
+from spar.policy.distributions import Distribution, Gaussian, Noise
+from spar.simulation.rollouts import Player
+from spar.training.config import Config
+from spar.training.networks.actor import Actor
+from spar.training.objectives.base import Networks, Objective, bellman_error
 
 _LOG_SIGMA_LIMITS = -20, 2
 
 
 class CQL(Objective):
-    def __init__(self, actor: Actor, recipe: Recipe) -> None:
-        super().__init__(actor, recipe)
+    def __init__(self, actor: Actor, config: Config) -> None:
+        super().__init__(actor, config)
         if actor.discrete:
             raise BadInput("The preset gcql needs continuous actions.")
         actions, features = actor.layers[-1].weight.shape
@@ -48,7 +48,7 @@ class CQL(Objective):
 
     def next_values(self, networks: Networks, observations: Tensor) -> Tensor:
         actions, _ = self.sample(networks.actor, observations)
-        pair = torch.rand(self.recipe.critics, device=observations.device).topk(2).indices
+        pair = torch.rand(self.config.critics, device=observations.device).topk(2).indices
         values: Tensor = networks.target_critics(observations, actions, only=pair)
         return values.amin(dim=0)
 
@@ -57,7 +57,7 @@ class CQL(Objective):
     ) -> Tensor:
         if not weight:
             return bellman_error(networks.critics(observations, actions), targets)
-        count = self.recipe.sampled_actions
+        count = self.config.sampled_actions
         with torch.no_grad():
             sampled, _ = self.sample(networks.actor, observations, count)
         every: Tensor = networks.critics(observations.repeat(1 + count, 1), torch.cat([actions, sampled]))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from training.objectives.base import Networks, Objective, bellman_error
+from spar.training.objectives.base import Networks, Objective, bellman_error
 
 _NOISE_CLIP_SIGMAS = 2.5
 
@@ -20,7 +20,7 @@ class TD3(Objective):
         actions = actor(observations)
         if not actor.discrete:
             noise = torch.randn_like(actions).clamp_(-_NOISE_CLIP_SIGMAS, _NOISE_CLIP_SIGMAS)
-            actions = actor.limited(actions.addcmul(noise, actor.scale, value=self.recipe.target_smoothing_sigma))
+            actions = actor.limited(actions.addcmul(noise, actor.scale, value=self.config.target_smoothing_sigma))
         values: Tensor = networks.target_critics(observations, actions)
         return values.amin(dim=0)
 

@@ -1,7 +1,7 @@
 """spar with its metrics taken out, which no setting does."""
 
-from controller.commands import main
-from policy_server.metrics import Metrics
+from spar.controller.cli.main import main
+from spar.policy_server.http.metrics import Metrics
 
 Metrics.answered = lambda *_: None  # type: ignore[method-assign]
 main()

@@ -1,0 +1,160 @@
+"""Evidence from users' tables: returns, or logged steps."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from spar.arrays import Array
+from spar.certification import outcomes
+from spar.certification.evidence.monitor_files import ran_side_by_side
+from spar.certification.off_policy import Log
+from spar.data.boundaries import Cut, cut
+from spar.data.loading import Dataset, format_of, read_dataset
+from spar.data.parts import column_order
+from spar.data.steps import FLAGS, LABELS, NAMES, unread
+from spar.data.tables import Table, read_table
+from spar.errors import BadInput
+from spar.policy.spec import Spec
+from spar.task import Requirements, Terms
+
+log = logging.getLogger(__name__)
+RETURN_NAMES = {"return": ("returns", "episode_return", "r")}
+"""The last is from Stable-Baselines3's monitor.csv."""
+
+
+def read_returns(path: Path, terms: Terms, mapping: Mapping[str, str] | None = None) -> Array:
+    table = read_table(path, ["return", *_requirement_columns(terms.requirements)], ["l", "t"], mapping, RETURN_NAMES)
+    timed = all(len(table.columns.get(role, ())) == 1 for role in "lt")
+    if timed and ran_side_by_side(table.numbers("l"), table.numbers("t")):
+        raise BadInput(
+            f"By the lengths and times in {path}, its episodes ran side by side and are in the order that they ended, "
+            "as VecMonitor writes them. That favours short episodes. Record with Monitor on one environment, or "
+            "certify with --env. If they did run one after another, delete the column t."
+        )
+    result = outcomes.of_returns(table.numbers("return"), terms.task.declared_range)
+    result["bad"], result["context"] = _marks(table, terms.requirements)
+    return result
+
+
+def read_log(
+    path: Path, spec: Spec, terms: Terms, mapping: Mapping[str, str] | None = None, ordered: bool = False
+) -> Log:
+    """Episodes count in the order of their first rows. `ordered` says that the user has stated the inputs' order."""
+    horizon = terms.task.horizon
+    if format_of(path) != "table":
+        return _log_of(path, read_dataset(path, horizon, mapping).fitted(spec.spaces, ordered=ordered), spec, terms)
+    required = ["observation", "action", "reward", *_requirement_columns(terms.requirements)]
+    optional = ["probability", "log_prob", "action_mask", "terminated", "truncated", "done", "environment", "step"]
+    (optional if horizon == 1 else required).append("episode_id")
+    table = read_table(path, required, optional, mapping, NAMES | {"action_mask": ("action_masks",)})
+    found = _episodes_in(table, horizon)
+    lengths = np.minimum(found.stops - found.starts, horizon or len(table))
+    firsts = np.cumsum(lengths) - lengths
+    rows = found.columns["row"][kept := np.arange(lengths.sum()) + np.repeat(found.starts - firsts, lengths)]
+    bad, contexts = _marks(table, terms.requirements)
+    log_probs = _log_probs(table, discrete=spec.output_kind != "action")
+    _tell(path, [*found.notes, *unread(table.unread)], found.complete)
+    return Log(
+        _observations(table, spec, ordered)[rows],
+        _actions(table, spec)[rows],
+        found.columns["reward"][kept],
+        log_probs[rows],
+        _masks(table, spec)[rows],
+        lengths=lengths,
+        complete=found.complete,
+        faulted=np.zeros(len(lengths), bool),
+        bad=np.logical_or.reduceat(bad[rows], firsts),
+        contexts=contexts[rows[firsts]],
+        versions=np.zeros(len(lengths), int),
+    )
+
+
+def _episodes_in(table: Table, horizon: int | None) -> Cut:
+    columns = {"reward": table.numbers("reward", may_be_missing=True)}
+    columns |= {role: table.episodes(role) for role in LABELS if role in table.columns}
+    columns |= {role: table.numbers(role) != 0 for role in FLAGS if role in table.columns}
+    if "step" in table.columns:
+        columns["step"] = table.numbers("step")
+    try:
+        return cut({"episode_id": np.arange(len(table))} | columns, horizon)
+    except BadInput as error:
+        raise BadInput(f"{table.path}: {error}") from None
+
+
+def _observations(table: Table, spec: Spec, ordered: bool) -> Array:
+    observations = table.arrays("observation", spec.spaces.observation_shape)
+    order = column_order(table.layout("observation"), spec.spaces.parts, ordered)
+    return observations if order is None else observations[:, order]
+
+
+def _tell(path: Path, notes: Sequence[str], whole: Array) -> None:
+    partial = [f"Episodes that lack their start or end, and count as the worst: {(~whole).sum():,}."] * (
+        not whole.all()
+    )
+    for note in (*notes, *partial):
+        log.warning("%s: %s", path.name, note)
+
+
+def _log_of(path: Path, dataset: Dataset, spec: Spec, terms: Terms) -> Log:
+    log_probs = [episode.log_probs for episode in dataset.episodes if episode.log_probs is not None]
+    if not log_probs:
+        raise BadInput(f"{path} has no propensities, and importance sampling needs them.")
+    if spec.output_kind == "action":
+        raise BadInput(f"{path} does not say in what units its densities are. Write it as a table with `log_prob`.")
+    if (np.concatenate(log_probs) > 0).any():
+        raise BadInput(f"{path} has a probability over 1.")
+    if terms.requirements.bad_event not in (None, "terminated") or terms.requirements.context_floors:
+        raise BadInput(f"{path} has no place for the bad event or the contexts. Write it as a table.")
+    _tell(path, dataset.notes, np.array([episode.complete for episode in dataset.episodes]))
+    return Log.of(dataset.episodes, spec.spaces, terms)
+
+
+def _requirement_columns(requirements: Requirements) -> list[str]:
+    return [*filter(None, [requirements.bad_event]), *["context"] * bool(requirements.context_floors)]
+
+
+def _marks(table: Table, requirements: Requirements) -> tuple[Array, Array]:
+    bad = table.numbers(requirements.bad_event) != 0 if requirements.bad_event else np.zeros(len(table), bool)
+    if not requirements.context_floors:
+        return bad, np.full(len(table), -1)
+    return bad, np.array(outcomes.context_numbers(table.labels("context"), requirements))
+
+
+def _actions(table: Table, spec: Spec) -> Array:
+    if spec.output_kind == "action":
+        return table.arrays("action", spec.spaces.action_shape)
+    actions, n_actions = table.numbers("action"), spec.spaces.n_actions or 2**31
+    for row in np.flatnonzero((actions != np.round(actions)) | (actions < 0) | (actions >= n_actions))[:1]:
+        raise BadInput(f"{table.path}: action in row {row + 1} must be a whole number from 0 to {n_actions - 1}.")
+    return actions.astype(np.int64)
+
+
+def _masks(table: Table, spec: Spec) -> Array:
+    if "action_mask" not in table.columns or not spec.spaces.n_actions:
+        return np.ones((len(table), 0), bool)
+    masks = table.arrays("action_mask", (spec.spaces.n_actions,)) != 0
+    for row in np.flatnonzero(~masks[np.arange(len(masks)), _actions(table, spec)])[:1]:
+        raise BadInput(f"{table.path}: action_mask in row {row + 1} does not allow the action that was taken.")
+    return np.asarray(masks)
+
+
+def _log_probs(table: Table, discrete: bool) -> Array:
+    def refuse(name: str, wrong: Array, demand: str) -> None:
+        for row in np.flatnonzero(wrong)[:1]:
+            raise BadInput(f"{table.path}: {name} in row {row + 1} must be {demand}.")
+
+    logs = table.numbers("log_prob") if "log_prob" in table.columns else None
+    if discrete and logs is not None:
+        refuse("log_prob", logs > 0, "at most 0: it is the natural logarithm of a probability")
+    if discrete and "probability" in table.columns:
+        chances = table.numbers("probability")
+        refuse("probability", (chances <= 0) | (chances > 1), "over 0 and at most 1")
+        if logs is not None:
+            refuse("log_prob", np.abs(logs - np.log(chances)) > 0.01, "the natural logarithm of probability")
+        return np.asarray(np.log(chances))
+    if logs is None:
+        column = "`probability` or `log_prob`" if discrete else "`log_prob`, the logarithm of the action's density"
+        raise BadInput(f"{table.path} has no propensities, and importance sampling needs them: add {column}.")
+    return logs

@@ -1,0 +1,227 @@
+"""Shadow rollouts: a policy's exact bytes, run in the simulator by worker processes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain, cycle, islice
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from spar.arrays import Array
+from spar.certification.breaches import require_in_range
+from spar.certification.outcomes import NOTHING, OUTCOME
+from spar.errors import BadInput, SimulatorFault, require_extra
+from spar.policy.spec import Policy, Spaces
+from spar.settings import GateSettings
+from spar.simulation.seeds import seed_of
+from spar.system.processes import kill_descendants
+from spar.task import Terms
+
+_ORDERS_AHEAD = 3
+_START_SECONDS = 60
+_PROGRAM = "from spar.certification.simulator.worker import main; main()"
+Message = dict[str, Any]
+Batches = Generator[Array, None, None]
+"""Outcomes in start order. A batch is empty while there is nothing new, so the caller can attend to other things."""
+
+
+class Worker(Protocol):
+    def send(self, order: Message, policy: Policy | None = None) -> None:
+        """A job's first order brings its policy. One for another job withdraws all that came before."""
+
+    def wait_until_ready(self) -> None: ...
+
+    def answer(self, job: int) -> Iterator[Message | None]:
+        """None while it works, and then its reply to the next order."""
+
+    def stop(self) -> None: ...
+
+
+class LocalWorker:
+    def __init__(self, terms: Terms, folder: Path, episode_seconds: float) -> None:
+        self._connection, theirs = Pipe()
+        arguments = [str(theirs.fileno()), terms.model_dump_json(), str(folder), str(episode_seconds)]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _PROGRAM, *arguments],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # a simulator's prints must not get into a command's JSON
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is the parent's to handle, and the simulator's children share this group
+        )
+        theirs.close()
+        self._episode_seconds = episode_seconds
+        self._patience = episode_seconds + _START_SECONDS
+        self._policies = tempfile.TemporaryDirectory(prefix="spar-")
+        self._folder = Path(self._policies.name, "none")
+
+    def send(self, order: Message, policy: Policy | None = None) -> None:
+        if policy:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            policy.save(folder := Path(self._policies.name, str(order["job"])))
+            self._folder = folder
+        with suppress(OSError):  # a dead worker shows when its answer is due
+            self._connection.send_bytes(json.dumps(order | {"folder": str(self._folder)}).encode())
+
+    def wait_until_ready(self) -> None:
+        self._connection.poll(_START_SECONDS)
+
+    def answer(self, job: int) -> Iterator[Message | None]:
+        heard_at = time.monotonic()
+        while True:
+            ready = self._connection.poll(0.1)
+            if not ready and self._process.poll() is None:  # a child that it forked may hold the pipe open
+                if time.monotonic() - heard_at > self._patience:
+                    raise SimulatorFault(f"The simulator hung: it took no step for {self._episode_seconds:g} s.")
+                yield None
+                continue
+            try:
+                message = json.loads(self._connection.recv_bytes()) if ready else None
+            except (EOFError, OSError):
+                message = None
+            if message is None:
+                raise SimulatorFault(f"The simulator's process died with status {self._process.wait()}.")
+            heard_at, self._patience = time.monotonic(), self._episode_seconds
+            if message.get("job") == job:
+                yield message
+                return
+
+    def stop(self) -> None:
+        kill_descendants(self._process.pid, and_group=True)
+        self._process.wait()
+        self._connection.close()
+        self._policies.cleanup()
+
+
+class RolloutPool:
+    """Runs one policy at a time. Workers start on first use, and stay for the next."""
+
+    def __init__(self, terms: Terms, gate: GateSettings, folder: Path) -> None:
+        self._terms, self._gate, self._folder = terms, gate, folder
+        self._workers: list[Worker] = []
+        self._job = 0
+        self._checked: str | None = None
+        """The digest of the last policy with which the simulator passed the check of its seeding."""
+        self._side_by_side = gate.simulators_per_worker
+
+    def start(self, count: int | None = None) -> None:
+        count = count or self._gate.workers or min(os.cpu_count() or 1, 8)
+        if len(self._workers) < count:
+            make: Callable[[Terms, Path, float], Worker] = LocalWorker
+            if self._gate.ray_address:
+                require_extra("ray", "ray")
+                from spar.certification.simulator.ray_worker import RayWorker
+
+                make = partial(RayWorker, self._gate.ray_address)
+            while len(self._workers) < count:
+                self._workers.append(make(self._terms, self._folder, self._gate.episode_seconds))
+
+    def wait_until_ready(self) -> None:
+        """For new workers, so that their start is not timed as episodes."""
+        self.start()
+        for worker in self._workers:
+            worker.wait_until_ready()
+
+    def spaces(self) -> Spaces:
+        self.start(1)
+        with self._new_job() as job:
+            self._workers[0].send({"job": job, "do": "spaces"})
+            *_, reply = self._reply(self._workers[0])
+        return Spaces(**(reply or {})["spaces"])
+
+    def check(self, policy: Policy) -> Batches:
+        """Refuses a simulator whose episodes the seed does not decide. Yields empty batches while it works."""
+        return self.outcomes(policy, 0, range(0))
+
+    def outcomes(self, policy: Policy, first: int, episodes: range, *, check: bool = True) -> Batches:
+        """Episode i has the seed `seed_of(first + i)`. Results come in that order, whichever ends first.
+
+        With each new policy, the first worker checks the simulator, while the others begin on their episodes.
+        """
+        self.start()
+        width, briefed, due = self._side_by_side, set[Worker](), deque[Worker]()
+        orders: Iterator[Message] = (
+            {"do": "play", "seeds": [seed_of(first + index) for index in group]} for group in self._groups(episodes)
+        )
+        if check and self._checked != policy.digest:
+            orders = chain([{"do": "check", "several": self._gate.simulators_per_worker > 1}], orders)
+        assignments = zip(orders, cycle(self._workers))
+        with self._new_job() as job:
+            about = _about(policy) | {"job": job}
+            while width == self._side_by_side:
+                for order, worker in islice(assignments, _ORDERS_AHEAD * len(self._workers) - len(due)):
+                    worker.send(about | order, None if worker in briefed else policy)
+                    briefed.add(worker)
+                    due.append(worker)
+                if not due:
+                    return
+                for reply in self._reply(due.popleft()):
+                    if reply and "side_by_side" in reply:
+                        require_in_range(_outcomes(reply), self._terms.task, "an episode that checked the simulator")
+                        self._checked, self._side_by_side = policy.digest, width if reply["side_by_side"] else 1
+                    yield _outcomes(reply) if reply and "side_by_side" not in reply else NOTHING
+        yield from self.outcomes(policy, first, episodes)  # what was played side by side is of no use
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().stop()
+        self._checked = None  # new workers load the simulator's code again
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _new_job(self) -> Iterator[int]:
+        """On leaving, whatever is left of it is withdrawn. After a fault the workers start afresh."""
+        self._job += 1
+        try:
+            yield self._job
+        except (SimulatorFault, BadInput):
+            self.close()
+            raise
+        finally:
+            for worker in self._workers:
+                worker.send({"job": 0})
+
+    def _reply(self, worker: Worker) -> Iterator[Message | None]:
+        for reply in worker.answer(self._job):
+            if reply and "refusal" in reply:
+                raise BadInput(reply["refusal"])
+            if reply and "fault" in reply:
+                raise SimulatorFault(reply["fault"])
+            yield reply
+
+    def _groups(self, episodes: range) -> Iterator[range]:
+        """Small at first, when the verdict may be near, and then large, to share each inference.
+
+        Groups depend on the episode's number alone, so results do not depend on the number of workers.
+        """
+        start = episodes.start
+        while start < episodes.stop:
+            size = min(2 ** max(start.bit_length() - 3, 1), self._side_by_side)
+            yield range(start, min(start + size, episodes.stop))
+            start += size
+
+
+def _about(policy: Policy) -> Message:
+    from spar.policy.cost import safe_batch_size
+
+    return {"digest": policy.digest, "max_rows": safe_batch_size(policy.graph)}
+
+
+def _outcomes(reply: Message) -> Array:
+    return np.frombuffer(bytes.fromhex(reply["outcomes"]), OUTCOME)

@@ -1,0 +1,138 @@
+"""Checking that a seed decides a simulator's episode. If it does not, its episodes need not be independent."""
+
+import gc
+import random
+from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.wrappers import TimeLimit
+
+from spar.arrays import Array
+from spar.episodes import Episode
+from spar.errors import BadInput, SimulatorFault, first_line
+from spar.simulation import seeds
+from spar.simulation.environment import Env
+from spar.simulation.rollouts import Player, Simulators
+
+_MOST_EPISODES, _MOST_STEPS = 256, 500
+"""Episodes are played whole, until there are this many of them or of their steps."""
+_BRIEF_STEPS, _COMPARED_STEPS, _SEARCHED_OBJECTS = 16, 4, 20_000
+_EXACT, _ROUNDING = 1e-6, 1e-2
+"""Relative differences: one that is always allowed, and the most that a simulator that is not bit-exact may show."""
+_FIX = (
+    "In `reset`, call `super().reset(seed=seed)`. Draw all randomness from `self.np_random`, none of it in `__init__`, "
+    "and carry nothing over from one episode to the next."
+)
+
+
+class Checked(NamedTuple):
+    episodes: list[Episode]
+    side_by_side: bool
+    """Whether copies that share a process leave each other alone."""
+
+
+class SeedCheck:
+    """Plays some seeds on one copy, while a neighbour runs beside it, and then again on another copy alone."""
+
+    def __init__(self, simulators: Simulators, player: Player, several: bool, on_step: Callable[[], None]) -> None:
+        """Unless `several`, only one copy exists at a time."""
+        self._simulators, self._player, self._several, self._on_step = simulators, player, several, on_step
+        self._uses_global_streams = False
+
+    def run(self) -> Checked:
+        """Raises `BadInput` unless the seed decides the episode."""
+        for beside in (True, False)[not self._several :]:
+            if episodes := self._reproducible_episodes(beside):
+                return Checked(episodes, beside and not self._uses_global_streams)
+        raise BadInput(f"The simulator gave different episodes for the same seed and the same policy. {_FIX}")
+
+    def _reproducible_episodes(self, beside: bool) -> list[Episode] | None:
+        episodes, unseeded = self._first_pass(beside)
+        other = self._fresh_copy()
+        if unseeded & _streams_after_reset(other, _seed(1)):
+            raise BadInput(f"Every copy of the simulator replays one random stream, whatever the seed. {_FIX}")
+        gaps = _gaps(episodes, again := self._replay(other, len(episodes)))
+        if gaps.max() <= _EXACT:
+            return episodes
+        # Rounding differs between any two runs. A stream, or a draw that belongs to one copy, repeats in one of these.
+        same_copy = _gaps(again, self._replay(other, len(episodes))).max()
+        same_history = _gaps(episodes, self._first_pass(beside)[0]).max()
+        rounding = min(same_copy, same_history)
+        return episodes if rounding and np.quantile(gaps, 0.9) <= min(_ROUNDING, 100 * rounding) else None
+
+    def _first_pass(self, beside: bool) -> tuple[list[Episode], set[str]]:
+        """On a fresh copy. Also returns the first states of its generators that a reset does not bring back."""
+        copies = [self._fresh_copy(), *([TimeLimit(self._fresh_copy(), _BRIEF_STEPS)] if beside else [])]
+        shared, own = _global_streams(), _streams_after_reset(copies[0], _seed(0))
+        episodes, steps = list[Episode](), 0
+        while len(episodes) < _MOST_EPISODES and steps < _MOST_STEPS:
+            episodes.append(self._play(copies, [_seed(len(episodes)), _seed(_MOST_EPISODES + len(episodes))]))
+            steps += len(episodes[-1])
+        self._uses_global_streams |= shared != _global_streams()
+        return episodes, own - _streams_after_reset(copies[0], _seed(0))
+
+    def _replay(self, env: Env, count: int) -> list[Episode]:
+        """With another history: after a few steps of another episode, and in reverse order."""
+        self._play([TimeLimit(env, _BRIEF_STEPS)], [_seed(_MOST_EPISODES)])
+        return [self._play([env], [_seed(number)]) for number in reversed(range(count))][::-1]
+
+    def _play(self, copies: Sequence[Env], chosen: list[int]) -> Episode:
+        return self._simulators.run(self._player, chosen[: len(copies)], self._on_step, copies=copies)[0]
+
+    def _fresh_copy(self) -> Env:
+        if not self._several:
+            self._simulators.close()
+        self._simulators.reserve(len(self._simulators.envs) + 1, self._on_step)
+        return self._simulators.envs[-1]
+
+
+def _seed(number: int) -> int:
+    return seeds.seed_of(seeds.SCREENING[-1 - number])
+
+
+def _gaps(episodes: list[Episode], others: list[Episode]) -> Array:
+    return np.array(list(map(_gap, episodes, others)))
+
+
+def _gap(one: Episode, other: Episode) -> float:
+    """How far apart two runs are just after they part. Later steps say nothing: chaos blows up any rounding."""
+    steps = min(len(one), len(other))
+    if not steps or one.context != other.context:
+        return float(len(one) != len(other) or one.context != other.context)
+    gaps = np.maximum(
+        *(_relative(getattr(one, name), getattr(other, name), steps) for name in ("observations", "rewards"))
+    )
+    if (len(one), one.terminated, one.flagged) != (len(other), other.terminated, other.flagged):
+        gaps = np.append(gaps, 1)
+    start = int(np.argmax(gaps > 0))
+    return float(gaps[start : start + _COMPARED_STEPS].max())
+
+
+def _relative(one: Array, other: Array, steps: int) -> Array:
+    one, other = (rows[:steps].reshape(steps, -1).astype(float) for rows in (one, other))
+    return np.asarray(np.abs(one - other).mean(axis=1) / (1 + np.abs(one).mean(axis=1)))
+
+
+def _global_streams() -> list[str]:
+    return [str(random.getstate()), str(np.random.get_state(legacy=False))]
+
+
+def _streams_after_reset(env: Env, seed: int) -> set[str]:
+    """The state of each generator that the simulator holds. It shows a stream whose effects are too rare to be seen."""
+    try:
+        env.reset(seed=seed)
+    except Exception as error:
+        raise SimulatorFault(f"The simulator raised {type(error).__name__}: {first_line(error)}") from error
+    states, seen, waiting = set(), {id(env)}, list[Any]([env])
+    for thing in waiting:
+        if isinstance(thing, np.random.BitGenerator):
+            states.add(str(thing.state))
+        elif type(thing) is random.Random:
+            states.add(str(thing.getstate()))
+        elif len(seen) < _SEARCHED_OBJECTS and not isinstance(thing, type | ModuleType | FunctionType):
+            held = [part for part in gc.get_referents(thing)[:1000] if id(part) not in seen]
+            seen.update(map(id, held))
+            waiting += held
+    return states

@@ -1,0 +1,118 @@
+"""A process that runs the user's simulator, so that its crash, its hang or its output is not spar's."""
+
+import json
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from spar.certification import outcomes
+from spar.certification.simulator.reproducibility import SeedCheck
+from spar.episodes import Episode
+from spar.errors import BadInput, SimulatorFault, SparError
+from spar.policy.runner import Runner
+from spar.policy.spec import Policy
+from spar.simulation.environment import spaces_in
+from spar.simulation.rollouts import Simulators
+from spar.system.processes import kill_descendants
+from spar.task import Terms
+
+Message = dict[str, Any]
+
+
+class _Withdrawn(BaseException):
+    """The verdict came before these episodes ended."""
+
+
+class Worker:
+    def __init__(self, connection: Connection, terms: Terms, folder: Path, episode_seconds: float) -> None:
+        self._connection, self._terms, self._episode_seconds = connection, terms, episode_seconds
+        self._simulators = Simulators(terms.task, folder, terms.requirements.bad_event)
+        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._runners: dict[str, Runner] = {}
+        self._current_job = 0
+        self._spoke_at = 0.0
+
+    def run(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        with suppress(SparError):  # the first order will meet it again, and report it
+            self._simulators.reserve(1)  # a simulator's imports are start-up, and no hang
+        self._say({})
+        while True:
+            order = self._orders.get()
+            try:
+                self._say({"job": order["job"]} | self._carry_out(order))
+            except _Withdrawn:
+                continue
+            except SparError as error:
+                self._say({"job": order["job"], "refusal" if isinstance(error, BadInput) else "fault": str(error)})
+
+    def _carry_out(self, order: Message) -> Message:
+        if order["do"] == "spaces":
+            self._simulators.reserve(1)
+            spaces = spaces_in(self._simulators.envs[0], self._terms.task)
+            return {"spaces": dict(spaces)}
+        on_step = self._watching(order["job"], self._episode_seconds * len(order.get("seeds", range(8))))
+        on_step()
+        if (digest := order["digest"]) not in self._runners:
+            self._runners = {digest: Runner(Policy.load(Path(order["folder"]), digest), max_rows=order["max_rows"])}
+        if order["do"] == "check":
+            checked = SeedCheck(self._simulators, self._runners[digest], order["several"], on_step).run()
+            self._simulators.close(keep=order["several"] * 16)
+            return self._report(checked.episodes) | {"side_by_side": checked.side_by_side}
+        return self._report(self._simulators.run(self._runners[digest], order["seeds"], on_step, rewards_only=True))
+
+    def _watching(self, job: int, seconds: float) -> Callable[[], None]:
+        deadline = time.monotonic() + seconds
+
+        def on_step() -> None:
+            if job != self._current_job:
+                raise _Withdrawn
+            now = time.monotonic()
+            if now > deadline:
+                raise SimulatorFault(f"An episode did not end within {self._episode_seconds:g} s.")
+            if now > self._spoke_at + self._episode_seconds / 8:
+                self._say({})
+
+        return on_step
+
+    def _report(self, episodes: list[Episode]) -> Message:
+        event = self._terms.requirements.bad_event
+        if event not in (None, "terminated") and any(map(len, episodes)) and not self._simulators.saw_bad_event_key:
+            raise SimulatorFault(f"The simulator's info has no key {event!r}. It must report it even when false.")
+        return {"outcomes": outcomes.of_rollouts(episodes, self._terms).tobytes().hex()}
+
+    def _say(self, message: Message) -> None:
+        self._spoke_at = time.monotonic()
+        try:
+            self._connection.send_bytes(json.dumps(message).encode())
+        except OSError:
+            _leave()
+
+    def _listen(self) -> None:
+        """Ends the process when the parent goes, even in the middle of a hung step."""
+        try:
+            while True:
+                order = json.loads(self._connection.recv_bytes())
+                self._current_job = order["job"]
+                if "do" in order:
+                    self._orders.put(order)
+        finally:
+            _leave()
+
+
+def _leave() -> NoReturn:
+    kill_descendants(os.getpid(), and_group=True)
+    os._exit(0)
+
+
+def main() -> None:
+    descriptor, terms, folder, episode_seconds = sys.argv[1:]
+    os.set_inheritable(int(descriptor), False)
+    Worker(Connection(int(descriptor)), Terms.model_validate_json(terms), Path(folder), float(episode_seconds)).run()

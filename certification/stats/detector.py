@@ -1,0 +1,44 @@
+"""Noticing that a stream of returns has fallen under a level: a CUSUM e-detector.
+
+Each bet's wealth is M ← max(M, 1) × factor, so a healthy past is forgotten. While the mean return is at the level or
+over it, no factor has a mean over 1, and the weighted sum of wealths grows by at most 1 an episode on average. So
+it takes at least A episodes on average to reach A.
+"""
+
+import math
+
+import numpy as np
+
+from spar.arrays import Array
+from spar.certification.stats.bounds import Betting, log_sum
+
+_RUIN = -100.0
+"""A log factor that restarts any bet that has not raised an alarm. It stands in for lower ones, such as −∞."""
+
+
+class Detector:
+    def __init__(self, level: float, return_range: tuple[float, float], false_alarm_episodes: float) -> None:
+        self._top, self._width = return_range[1], return_range[1] - return_range[0]
+        self._shortfall = np.array(max((self._top - level) / self._width, 1e-12))
+        self._bets, self._threshold = Betting(float(self._shortfall)), math.log(false_alarm_episodes)
+        self._log_wealth = np.zeros(len(self._bets.log_weights))
+        self.alarmed = False
+
+    @property
+    def suspicion(self) -> float:
+        """From 0 to 1, which is an alarm."""
+        now = float(log_sum(self._log_wealth + self._bets.log_weights)) / self._threshold
+        return 1.0 if self.alarmed else max(now, 0.0)
+
+    def add(self, returns: Array) -> int | None:
+        """If these returns raise the alarm, how many of them it took."""
+        if self.alarmed or not len(returns):
+            return None
+        factors = self._bets.log_factors(np.maximum(self._top - returns, 0) / self._width, self._shortfall)
+        sums = np.cumsum(np.maximum(factors, _RUIN), axis=0)
+        starts = np.vstack([-np.maximum(self._log_wealth, 0), sums[:-1]])
+        paths = sums - np.minimum.accumulate(starts, axis=0)
+        self._log_wealth = paths[-1]
+        alarms = np.flatnonzero(log_sum(paths + self._bets.log_weights) >= self._threshold)
+        self.alarmed = bool(len(alarms))
+        return int(alarms[0]) + 1 if self.alarmed else None

@@ -1,3 +1,0 @@
-from controller.commands import main
-
-main()

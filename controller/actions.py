@@ -1,0 +1,53 @@
+"""Applying an event to a workspace: the one door from the rules to the ledger."""
+
+import getpass
+
+from spar.controller.rules import Event, decide, events
+from spar.errors import BadInput
+from spar.ledger import Stage, State
+from spar.settings import Switch
+from spar.workspace import Workspace
+
+CONTROLLER = "controller"
+ANONYMOUS = "loopback"
+"""A caller of the API on this machine, while there are no tokens."""
+
+
+def operator() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may run under an id with no name
+        return "operator"
+
+
+def commit(workspace: Workspace, event: Event, actor: str = CONTROLLER) -> State:
+    settings = workspace.settings
+    if workspace.without_settings and not isinstance(event, events.Rollback | events.Pause | events.Reject):
+        raise BadInput(workspace.without_settings)
+    return workspace.ledger.apply(lambda state, now: decide(state, event, settings, now), actor)
+
+
+def approve(workspace: Workspace, version: int, switch: Switch | None, reason: str, actor: str) -> State:
+    """Checks first that the switch can be carried out, so that a refusal changes nothing."""
+    switch = switch or workspace.settings.promotion.switch
+    candidate = workspace.ledger.state().version(version)
+    if candidate.state is Stage.AWAITING_APPROVAL:
+        workspace.policy(version)
+        if switch != "hard" and not candidate.rung_of:
+            from spar.controller.ladder import next_rung  # imports ONNX, which a hard switch does without
+
+            next_rung(workspace, candidate.replace(switch=switch, fallback=workspace.ledger.state().head.incumbent))
+    return commit(workspace, events.Approve(version, switch, reason, None if actor == ANONYMOUS else actor), actor)
+
+
+def rollback(workspace: Workspace, to: int | None, reason: str, actor: str, leaving: int | None = None) -> State:
+    return go_back(workspace, events.Rollback(to, reason, leaving), actor)
+
+
+def go_back(workspace: Workspace, event: events.Rollback | events.Alarm, actor: str) -> State:
+    """Checks first that the policy to go back to is intact."""
+    state = workspace.ledger.state()
+    change = decide(state, event, workspace.settings, 0)
+    if change and (target := state.after(change).head.incumbent) != state.head.incumbent:
+        workspace.policy(target)
+    return commit(workspace, event, actor)

@@ -1,0 +1,97 @@
+"""What the active controller does beside its loop. Each task has a thread, so that none waits for another."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from typing import NamedTuple
+
+from spar.errors import Unavailable, first_line
+from spar.ledger import Ledger
+from spar.ledger.audit import Event
+from spar.ledger.lease import Lease
+from spar.workspace import Workspace
+
+log = logging.getLogger(__name__)
+ERROR_TOPIC = "trouble with "
+"""Begins the topic of each note that says why a task is not being done."""
+_LONGEST_PAUSE, _LAST_TURN_SECONDS = 5, 20
+
+
+class BackgroundTask(NamedTuple):
+    name: str
+    start: Callable[[Workspace], Callable[[], None] | None]
+    """Gives what to call at each turn, or None if the settings do not ask for it."""
+    seconds: float
+    trouble: str
+
+
+@contextmanager
+def running_tasks(tasks: Sequence[BackgroundTask], workspace: Workspace, lease: Lease) -> Iterator[None]:
+    """While the lease is held, and once more on leaving. After a failure or an edit of the settings, each restarts."""
+    leaving = threading.Event()
+
+    def keep(task: BackgroundTask) -> None:
+        turn, settings, last, pause = None, None, False, 0.0
+        complaint: str | None = None
+        noted: bool | None = None  # unknown, so that the first success clears a predecessor's note
+        while not last:
+            last = leaving.wait(pause)
+            if last and complaint:
+                return
+            if not lease.held:
+                settings, pause = None, 0.2
+                continue
+            try:
+                if settings != workspace.settings:
+                    settings, turn = workspace.settings, task.start(workspace)
+                if turn:
+                    turn()
+                problem, pause = None, task.seconds
+            except Exception as error:
+                problem, settings = f"{task.trouble}: {first_line(error)}", None
+                pause = min(2 * pause + 0.2, _LONGEST_PAUSE) if complaint else 0.5
+                if not complaint:
+                    log.warning("%s", problem)
+            if bool(problem) != noted:
+                with suppress(Unavailable):
+                    workspace.ledger.note(ERROR_TOPIC + task.name, problem)
+                    noted = bool(problem)
+            complaint = problem
+
+    threads = [threading.Thread(target=keep, args=[task], name=task.name, daemon=True) for task in tasks]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        leaving.set()
+        deadline = time.monotonic() + _LAST_TURN_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+class Cursor:
+    """A place in the audit log that outlives the controller, so that each event is passed on at least once."""
+
+    def __init__(self, ledger: Ledger, topic: str) -> None:
+        self._ledger, self._topic = ledger, topic
+        self._done: int = ledger.notes().get(topic, -1)
+        if self._done < 0:  # a new listener is told of the last minute, and not of all history
+            revision, since = ledger.state().revision, time.time() - 60
+            latest = ledger.events(max(revision - 100, 0), 100)
+            self._done = min([revision, *(event["id"] - 1 for event in latest if moment(event) > since)])
+            ledger.note(topic, self._done)
+
+    def unsent(self) -> Iterator[Event]:
+        """An event counts as sent when the next is asked for."""
+        for event in list(self._ledger.events(self._done, 100)):
+            yield event
+            self._ledger.note(self._topic, event["id"])
+            self._done = event["id"]
+
+
+def moment(event: Event) -> float:
+    return datetime.fromisoformat(event["time"]).timestamp()

@@ -1,0 +1,1 @@
+"""Taking a candidate from its submission to its verdict."""

@@ -1,0 +1,169 @@
+"""Taking one candidate from screening to its verdict, in steps short enough to be interrupted."""
+
+import logging
+import time
+from collections.abc import Generator
+
+import numpy as np
+
+from spar.arrays import Array
+from spar.certification import risk
+from spar.certification.breaches import OutOfRange, first_outlier
+from spar.certification.drawing import draw
+from spar.certification.evidence.source import EvidenceSource, source_for
+from spar.certification.judge import Judge
+from spar.certification.outcomes import OUTCOME
+from spar.certification.screening import Screening
+from spar.certification.simulator.pool import RolloutPool
+from spar.certification.stats.projection import rising_target
+from spar.claims import Claim
+from spar.controller.actions import CONTROLLER, commit
+from spar.controller.candidates.calibration import breach_of, calibrate_incumbent, latest_calibration, seed_gap
+from spar.controller.rules import breaches, events, floors
+from spar.controller.rules.trials import Overtaken
+from spar.errors import SimulatorFault, SparError, Unavailable, first_line
+from spar.ledger import Stage, State, Version
+from spar.settings import Settings
+from spar.workspace import Workspace
+
+log = logging.getLogger(__name__)
+_LOOK_SECONDS = 0.5
+Steps = Generator[object, None, None]
+
+
+def claim_for(state: State, settings: Settings, digest: str, floor: float) -> Claim:
+    """What a candidate would be held to if its certification began now."""
+    gate, source = settings.gate, settings.source
+    return Claim.checked(
+        digest=digest,
+        terms=settings.terms,
+        floor=floor,
+        delta=risk.next_share(state.head, gate),
+        source=source,
+        bound=gate.bound,
+        max_episodes=gate.episode_budget(source),
+        estimator=gate.estimator if source == "off_policy" else None,
+        canary_share=gate.canary_share if source == "canary" else None,
+    )
+
+
+class Evaluation:
+    def __init__(self, workspace: Workspace) -> None:
+        settings = workspace.settings
+        self._workspace = workspace
+        self._pool = RolloutPool(settings.terms, settings.gate, workspace.folder)
+        self._sources: dict[str, EvidenceSource] = {}
+        self._evaluated: Version | None = None
+        self._looked_at = 0.0
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def evaluate(self, version: Version) -> Steps:
+        """Advance the candidate by one stage. Whatever goes wrong on the way, it does not pass."""
+        self._evaluated = version
+        try:
+            yield from self._screen(version) if version.state is Stage.SCREENING else self._certify(version)
+        except (Overtaken, Unavailable, OSError):
+            raise
+        except OutOfRange as error:
+            commit(
+                self._workspace,
+                breach_of(version.number, f"{error.episode} for version {version.number}", error.outlier),
+            )
+            commit(self._workspace, events.GiveUp(version.number, Stage.REFUSED, str(error)))
+        except SparError as error:
+            stage = Stage.INCONCLUSIVE if isinstance(error, SimulatorFault) else Stage.REFUSED
+            commit(self._workspace, events.GiveUp(version.number, stage, str(error)))
+        except Exception as error:  # or the controller would die of this candidate at every start
+            log.exception("Examining version %d failed", version.number)
+            commit(self._workspace, events.GiveUp(version.number, Stage.INCONCLUSIVE, first_line(error)))
+
+    def _require_still_open(self) -> None:
+        """Ends a slow policy's long run once its candidate has been rejected or cancelled."""
+        if self._evaluated and time.monotonic() > self._looked_at + _LOOK_SECONDS:
+            self._looked_at = time.monotonic()
+            if self._workspace.ledger.state().versions[self._evaluated.number] != self._evaluated:
+                raise Overtaken("The candidate has been closed.")
+
+    def _screen(self, version: Version) -> Steps:
+        workspace, state = self._workspace, self._workspace.ledger.state()
+        settings, against = workspace.settings, state.head.incumbent
+        source, policy = self._source(settings.source), workspace.policy(version.number)
+        if version.trial:
+            claim = Claim(**workspace.ledger.trial(version.trial).claim)
+        else:
+            breaches.require_none(state, settings)
+            claim = claim_for(state, settings, version.digest, floors.current(state, settings).value)
+        screening: Screening | None = None
+        if version.rung_of:
+            claim = self._like_its_candidate(claim, state.versions[version.rung_of])
+        else:
+            claim, screening = yield from source.screen(policy, workspace.policy(against), claim)
+        if workspace.ledger.state().head.incumbent != against:
+            raise Overtaken("The incumbent has changed.")
+
+        if version.trial:  # it has passed already, so only the comparison is in question
+            objection = screening and screening.no_better()
+        else:
+            if screening and screening.objection(claim) and not screening.no_better():
+                claim = yield from self._recovery(claim, state)
+            objection = screening and screening.objection(claim)
+        if objection:
+            commit(workspace, events.GiveUp(version.number, Stage.REFUSED, objection))
+        elif version.trial:
+            commit(workspace, events.Screened(version.number, against))
+        else:
+            if screening and settings.gate.rising_floor and claim.rule == "floor":
+                claim = rising_target(claim, screening.pilot)
+            yield from source.check(policy, claim.terms)
+            commit(
+                workspace, events.BeginCertification(version.number, against, claim.model_dump(mode="json"), seed_gap())
+            )
+
+    def _certify(self, version: Version) -> Steps:
+        ledger = self._workspace.ledger
+        trial = ledger.trial(version.trial or 0)
+        judge = Judge(Claim(**trial.claim))
+        # After a crash, what was recorded stands, and the rest is drawn with the same seeds.
+        judge.add(recorded := np.frombuffer(ledger.evidence(trial.number), OUTCOME))
+        source, policy = self._source(judge.claim.source), self._workspace.policy(version.number)
+        yield from source.check(policy, judge.claim.terms)
+        batches = source.evidence(policy, trial, recorded)
+
+        def record(taken: Array) -> None:
+            if len(taken):
+                ledger.add_evidence(trial.number, judge.episodes - len(taken), taken.tobytes())
+
+        certificate = yield from draw(judge, batches, record)
+        outlier = first_outlier(judge.evidence, judge.claim.terms.task)
+        breach = outlier and breach_of(version.number, f"episode {outlier.row + 1} of trial {trial.number}", outlier)
+        commit(self._workspace, events.Judged(trial, certificate.model_dump(mode="json"), breach))
+
+    def _recovery(self, claim: Claim, state: State) -> Generator[object, None, Claim]:
+        """If the incumbent is shown to be under the floor, the claim that the candidate beats it."""
+        workspace = self._workspace
+        if not workspace.settings.gate.recovery:
+            return claim
+        calibration = latest_calibration(workspace, state.head.incumbent)
+        if calibration is None:
+            if state.incumbent.rule == "floor" and state.incumbent.floor_id == state.head.floor_id:
+                return claim
+            yield from calibrate_incumbent(workspace, self._pool, CONTROLLER, set_floor=False)
+            raise Overtaken("The calibration spent risk.")
+        if calibration.upper_bound >= claim.floor:
+            return claim
+        return claim.replace(floor=calibration.upper_bound, rule="recovery")
+
+    def _like_its_candidate(self, claim: Claim, candidate: Version) -> Claim:
+        """A rung is not screened. It is held to its candidate's floor, with the estimator chosen for that."""
+        theirs = Claim(**self._workspace.ledger.trial(candidate.trial or 0).claim)
+        claim = claim.replace(floor=theirs.floor, rule=theirs.rule)
+        return (
+            claim.replace(estimator=theirs.estimator, margin=theirs.margin) if claim.source == theirs.source else claim
+        )
+
+    def _source(self, name: str) -> EvidenceSource:
+        if name not in self._sources:
+            self._sources[name] = source_for(name, self._workspace, self._pool, self._require_still_open)
+        return self._sources[name]

@@ -1,0 +1,113 @@
+"""Reading and checking the audit log."""
+
+import csv
+import json
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import nullcontext
+from enum import StrEnum
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import typer
+from typer import Option
+
+from spar.controller import terminal
+from spar.controller.cli.options import HERE, Controller, Dir, Json, service_at
+from spar.errors import Refused
+
+app = typer.Typer(help="Read, check and export the audit log.", no_args_is_help=True)
+_SHOWN = 1000
+
+
+class Format(StrEnum):
+    jsonl = "jsonl"
+    csv = "csv"
+
+
+@app.command()
+def show(
+    at: Annotated[
+        str | None, Option(metavar="TIME", help="Only say which version was deployed at this ISO time.")
+    ] = None,
+    last: Annotated[
+        int | None, Option(min=1, help="Only the latest events. [default: 1000, or with --json all]")
+    ] = None,
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
+) -> None:
+    """List the events, each with the version that was deployed after it."""
+    service = service_at(folder, controller)
+    if at is not None:
+        then = service.deployed_at(at)
+        what = f"version {then['deployed']}" if then["deployed"] else "nothing"
+        return terminal.tell(then, f"At {then['time']}, {what} was deployed.", as_json)
+    events = service.events(0 if as_json and not last else max(service.revision() - (last or _SHOWN), 0))
+    if as_json:
+        return terminal.emit([{key: e[key] for key in e if key not in ("writes", "previous_hash")} for e in events])
+    rows = [
+        (
+            e["id"],
+            e["time"][:19].replace("T", " "),
+            e["kind"],
+            e["version"] or "",
+            e["deployed"],
+            e["actor"],
+            e["reason"],
+        )
+        for e in events
+    ]
+    return terminal.table(["Id", "Time (UTC)", "Event", "Version", "Deployed", "Actor", "Reason"], rows)
+
+
+@app.command()
+def verify(
+    head: Annotated[
+        str | None, Option(metavar="HASH", help="The last hash of an earlier check: it must be there.")
+    ] = None,
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Json = False,
+) -> None:
+    """Check the hash chain, and that the ledger holds just what the log wrote."""
+    result = service_at(folder, controller).verify(head)
+    if as_json:
+        terminal.emit(result)
+    if not result["ok"]:
+        raise Refused(result["problem"])
+    if not as_json:
+        terminal.say(f"All {result['events']:,} events are intact. The last hash is {result['head']}.")
+
+
+@app.command()
+def export(
+    out: Annotated[Path | None, Option(help="A new file. [default: standard output]")] = None,
+    form: Annotated[Format | None, Option("--format", help="[default: csv if --out ends so, else jsonl]")] = None,
+    folder: Dir = HERE,
+    controller: Controller = None,
+    as_json: Annotated[bool, Option("--json", help="One JSON array, not a line for each event.")] = False,
+) -> None:
+    """Write every event in full, hashes included."""
+    service = service_at(folder, controller)
+    service.revision()  # so that a refusal leaves no empty file
+    events: Iterable[Any] = service.events()
+    with out.open("x", encoding="utf-8", newline="") if out else nullcontext(sys.stdout) as file:
+        if form is Format.csv or (form is None and out and out.suffix.lower() == ".csv"):
+            _write_csv(events, file)
+        else:
+            file.writelines(json.dumps(item) + "\n" for item in ([list(events)] if as_json else events))
+
+
+def _write_csv(events: Iterable[dict[str, Any]], file: IO[str]) -> None:
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    for event in events:
+        if event["id"] == 1:
+            writer.writerow(event)
+        writer.writerow(_inert(value) if isinstance(value, str) else value for value in event.values())
+
+
+def _inert(text: str) -> str:
+    """Nothing that a terminal obeys, or that a spreadsheet takes for a formula, even one that splits at semicolons."""
+    return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", terminal.plain(text))

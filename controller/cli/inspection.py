@@ -1,0 +1,117 @@
+"""What spar makes of a user's file."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spar.controller import terminal
+from spar.data.loading import read_dataset
+from spar.data.tables import MissingColumns, read_table
+from spar.policy.spec import Spaces
+from spar.settings import Settings
+from spar.task import Task, Terms
+
+Report = dict[str, Any]
+
+
+def inspect(path: Path, settings: Settings, columns: dict[str, str]) -> Report:
+    task, spaces = settings.task.with_preset(), None
+    if task.env:
+        from spar.certification.simulator.pool import RolloutPool
+
+        with RolloutPool(Terms(task=task), settings.gate, Path.cwd()) as pool:
+            spaces = pool.spaces()
+    if path.suffix.lower() == ".onnx":
+        return _policy(path, settings, spaces)
+    if "return" in columns:
+        return _returns(path, columns)
+    try:
+        return _dataset(path, task, spaces, columns)
+    except MissingColumns as missing:
+        with suppress(MissingColumns):
+            return _returns(path, {})
+        raise missing from None
+
+
+def _policy(path: Path, settings: Settings, spaces: Spaces | None) -> Report:
+    from spar.policy.graph import open_session
+    from spar.policy.loading import SAMPLES, read_policy
+    from spar.policy.sandbox import LIMITS, Sandbox
+
+    policy = read_policy(path, settings.policy, spaces)
+    spec, session = policy.spec, open_session(policy.graph)
+    notes = [f"Off-policy evaluation is ruled out: {SAMPLES}."] * spec.samples
+    if unused := [name for name in session.inputs if name not in (*spec.inputs, spec.mask, *dict(spec.states))]:
+        notes.append(f"Inputs that get zeros, as the action does not depend on them: {', '.join(unused)}.")
+    if unused := [name for name in session.outputs if name not in (spec.output, *dict(spec.states).values())]:
+        notes.append(f"Outputs that are not used: {', '.join(unused)}.")
+    if spec.batching != "batched":
+        notes.append("It is run one row at a time.")
+    if isinstance(session, Sandbox):
+        notes.append(f"Its cost cannot be bounded from its shapes, so it runs in a sandbox. Its limits are {LIMITS}.")
+    return {
+        "format": "ONNX",
+        "digest": policy.digest,
+        "inputs": list(spec.inputs),
+        "observation_shape": list(spec.spaces.observation_shape),
+        "dtype": spec.dtype,
+        "mask": spec.mask,
+        "states": dict(spec.states),
+        "output": spec.output,
+        "output_kind": spec.output_kind,
+        "action_shape": list(spec.spaces.action_shape),
+        "choices": spec.spaces.n_actions,
+        "notes": notes,
+    }
+
+
+def _dataset(path: Path, task: Task, spaces: Spaces | None, columns: dict[str, str]) -> Report:
+    dataset = read_dataset(path, task.horizon, columns)
+    if spaces:
+        dataset = dataset.fitted(spaces)
+    episodes, first = dataset.episodes, dataset.episodes[0]
+    return {
+        "format": dataset.format,
+        "episodes": len(episodes),
+        "steps": dataset.steps,
+        "mean_return": dataset.mean_return(task),
+        "whole_episodes": sum(episode.complete for episode in episodes),
+        "terminated_episodes": sum(episode.terminated for episode in episodes),
+        "longest_episode": max(map(len, episodes)),
+        "observation_shape": list(first.observations.shape[1:]),
+        "action_shape": list(first.actions.shape[1:]),
+        "propensities": first.log_probs is not None,
+        "dropped": dataset.dropped,
+        "notes": dataset.remarks,
+    }
+
+
+def _returns(path: Path, columns: dict[str, str]) -> Report:
+    from spar.certification.evidence.tables import RETURN_NAMES
+
+    returns = read_table(path, ["return"], (), columns, RETURN_NAMES).numbers("return")
+    mean = float(np.mean(returns))
+    return {"format": "table of returns", "episodes": len(returns), "steps": None, "mean_return": mean, "notes": []}
+
+
+def show(report: Report) -> None:
+    facts = [(name, value) for name, value in report.items() if name != "notes" and value not in (None, [], {})]
+    for name, value in (*facts, *(("note", note) for note in report["notes"])):
+        terminal.say(f"{name.replace('_', ' ').capitalize():<20} {_text(value)}")
+
+
+def _text(value: object) -> str:
+    match value:
+        case bool():
+            return "yes" if value else "no"
+        case int():
+            return f"{value:,}"
+        case float():
+            return terminal.number(value)
+        case list():
+            return ", ".join(map(str, value))
+        case dict():
+            return ", ".join(f"{source} from {target}" for source, target in value.items())
+    return str(value)

@@ -1,0 +1,64 @@
+"""Certificates and plans, as a person reads them."""
+
+from typing import TYPE_CHECKING
+
+from spar.controller import terminal
+from spar.controller.terminal import number
+
+if TYPE_CHECKING:
+    from spar.certification.plan import Plan
+    from spar.claims import Certificate
+
+
+def show_certificate(certificate: "Certificate", as_json: bool) -> None:
+    if as_json:
+        return terminal.emit(certificate.model_dump(mode="json"))
+    claim = certificate.claim
+    low, high = claim.terms.task.declared_range
+    lines = [
+        f"{certificate.verdict.upper()}. {certificate.reason}",
+        f"Bound     the mean return is at least {number(certificate.lower_bound)}, at a risk of {claim.delta:.3g}",
+        f"Floor     {number(certificate.floor)}" + (" (recovery: the incumbent's return)" * (claim.rule == "recovery")),
+        f"Evidence  {certificate.episodes:,} episodes, averaging {number(certificate.mean)}",
+        f"Returns   from {low:g} to {high:g}. {certificate.range_reasoning}",
+    ]
+    if claim.estimator:
+        size = number(certificate.effective_sample_size)
+        lines.append(f"Weights   {claim.estimator.replace('_', ' ')}, with an effective sample size of {size}")
+    if certificate.incomplete_episodes or certificate.policy_faults:
+        lines.append(
+            f"Worst     {certificate.incomplete_episodes:,} episodes were incomplete and "
+            f"{certificate.policy_faults:,} had a fault of the policy. They are scored as the worst."
+        )
+    for finding in certificate.findings:
+        met = "Met      " if finding.met else "Not shown"
+        lines.append(f"{met} {finding.name}: a bound of {number(finding.bound)}, against {number(finding.required)}")
+    return terminal.say(*lines)
+
+
+def show_plan(plan: "Plan", as_json: bool) -> None:
+    if as_json:
+        return terminal.emit(plan.model_dump(mode="json"))
+    lucky, unlucky = (
+        f"{count:,}" if count else "never" for count in (plan.episodes_if_lucky, plan.episodes_if_unlucky)
+    )
+    cost = f"about {plan.episodes:,} episodes" if plan.episodes else "no number of episodes is likely to do"
+    lines = [
+        f"To clear {number(plan.floor)} at a risk of {plan.delta:.3g}: {cost}"
+        + (f", in about {_duration(plan.seconds)}." if plan.seconds else "."),
+        f"Pilot     {plan.pilot_episodes:,} episodes averaging {number(plan.pilot_mean)}, "
+        f"with an effective sample size of {number(plan.effective_sample_size)}",
+        f"Spread    from {lucky} to {unlucky}, allowing for the pilot's luck (10th to 90th percentile)",
+    ]
+    if plan.max_episodes:
+        lines.append(
+            f"Budget    {plan.max_episodes:,} episodes, enough in {plan.chance_within_budget:.0%} of resamples"
+        )
+    return terminal.say(*lines, *filter(None, [plan.obstacle]))
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{number(round(seconds, 1) or 0.1)} s"

@@ -1,0 +1,1 @@
+"""Other systems that follow the ledger: MLflow, the webhook and traces."""

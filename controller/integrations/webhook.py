@@ -1,0 +1,43 @@
+"""Telling a webhook of what an operator should know, in order and at least once."""
+
+import hmac
+import json
+import time
+from collections.abc import Callable
+
+from spar.controller.background import Cursor
+from spar.controller.operator.remote import request
+from spar.errors import Unavailable
+from spar.ledger import Stage, Version
+from spar.ledger.audit import Event, written
+from spar.workspace import Workspace
+
+_TOLD = ("promoted", "rolled_back", "halted", "rewards_missing", "registry_drift", "range_breached")
+_FIELDS = ("id", "time", "version", "deployed", "actor", "reason")
+
+
+def start(workspace: Workspace) -> Callable[[], None] | None:
+    url, secret = workspace.settings.operator.webhook, workspace.settings.operator.webhook_secret
+    if url is None or secret is None:
+        return None
+    cursor, identity = Cursor(workspace.ledger, "webhook"), workspace.ledger.state().head.workspace
+
+    def send() -> None:
+        for event in cursor.unsent():
+            if kind := _kind(event, workspace):
+                body = json.dumps({"type": kind, "workspace": identity} | {name: event[name] for name in _FIELDS})
+                now = int(time.time())
+                signature = hmac.new(secret.get_secret_value().encode(), f"{now}.{body}".encode(), "sha256")
+                headers = {"content-type": "application/json", "spar-signature": f"t={now},v1={signature.hexdigest()}"}
+                status, _ = request("POST", url.get_secret_value(), headers, body.encode(), seconds=10)
+                if not 200 <= status < 300:
+                    raise Unavailable(f"it answered {status}")
+
+    return send
+
+
+def _kind(event: Event, workspace: Workspace) -> str | None:
+    if event["kind"] in _TOLD:
+        return str(event["kind"])
+    waits = any(row["state"] == Stage.AWAITING_APPROVAL and not row["rung_of"] for row in written(event, Version))
+    return "awaiting_approval" if waits and workspace.settings.promotion.approval == "operator" else None

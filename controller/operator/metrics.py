@@ -1,0 +1,36 @@
+"""The workspace's state as metrics. Every controller, active or not, gives the same."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from spar.controller.operator.status import status
+from spar.workspace import Workspace
+
+
+def families(workspace: Workspace) -> Iterator[Any]:
+    workspace.reload()
+    report = status(workspace)
+    monitor, states = report["monitor"] or {}, [candidate["state"] for candidate in report["candidates"]]
+    gauges = {
+        "deployed_version": ("The ledger's incumbent.", report["deployed"]["version"]),
+        "floor": ("The mean return that a candidate must be shown to reach.", report["floor"]),
+        "risk_left": ("What is left of delta.", report["risk"]["left"]),
+        "paused": ("1 while promotion is paused.", report["paused"]),
+        "halted": ("1 after an alarm that no rollback answered.", report["halt"] is not None),
+        "controller_active": ("1 while some controller holds the lease.", "controller" in report["running"]),
+        "awaiting_approval": ("Candidates that have passed.", states.count("awaiting_approval")),
+        "troubles": ("Duties that are failing, such as keeping MLflow in step.", len(report["troubles"])),
+        "breaches": ("Episodes outside a declared range, which stop every promotion.", len(report["breaches"])),
+        "live_return": ("The incumbent's recent mean return.", monitor.get("mean")),
+        "monitor_suspicion": ("How near an alarm is, from 0 to 1.", monitor.get("suspicion")),
+        "missing_rewards": (
+            "The incumbent's episodes that lack a reward or an end.",
+            monitor.get("missing_rewards", 0),
+        ),
+    }
+    for name, (meaning, value) in gauges.items():
+        if value is not None:
+            yield GaugeMetricFamily(f"spar_{name}", meaning, float(value))
+    yield CounterMetricFamily("spar_alarms", "Alarms of the live monitor.", report["alarms"])

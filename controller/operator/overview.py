@@ -1,0 +1,59 @@
+"""All that the operator's page shows."""
+
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from spar.certification.outcomes import OUTCOME
+from spar.certification.stats.checks import mean_check
+from spar.claims import Claim
+from spar.controller.operator.narration import sentence
+from spar.controller.operator.status import status
+from spar.controller.rules import decide, events
+from spar.errors import Refused
+from spar.ledger import OPEN, Ledger, Trial
+from spar.workspace import Workspace
+
+_EVENTS_SHOWN = 40
+
+
+def overview(workspace: Workspace) -> dict[str, Any]:
+    ledger, report = workspace.ledger, status(workspace)
+    state = ledger.state()
+    for candidate in report["candidates"]:
+        if candidate["state"] in OPEN and (trial := state.versions[candidate["version"]].trial):
+            candidate |= _progress(ledger, ledger.trial(trial))
+    try:
+        back = decide(state, events.Rollback(), workspace.settings, 0)
+    except Refused:
+        back = None
+    latest = ledger.events(max(state.revision - _EVENTS_SHOWN, 0), _EVENTS_SHOWN)
+    return report | {
+        "name": workspace.settings.task.env or workspace.settings.registry.model,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "fallback": back and state.after(back).head.incumbent,
+        "events": [
+            {key: event[key] for key in ("id", "time", "actor", "hash")} | {"text": sentence(event)} for event in latest
+        ],
+    }
+
+
+def _progress(ledger: Ledger, trial: Trial) -> dict[str, Any]:
+    """The lower bound after ever more episodes. The counts grow by a factor, so all cost little more than the last."""
+    drawn, count, points, mean = ledger.evidence_size(trial.number) // OUTCOME.itemsize, 1, [], None
+    while count < drawn + (trial.result is None):
+        bound, mean = _after(ledger, trial.number, count)
+        points.append((count, bound))
+        count += max(count // (5 if count < 1000 else 2), 1)
+    if trial.result:
+        return {"bounds": [*points, (drawn, trial.result["lower_bound"])], "mean": trial.result["mean"]}
+    return {"bounds": points, "mean": mean}
+
+
+@lru_cache(1024)
+def _after(ledger: Ledger, trial: int, count: int) -> tuple[float, float]:
+    """The bound and the mean."""
+    claim, evidence = Claim(**ledger.trial(trial).claim), np.frombuffer(ledger.evidence(trial), OUTCOME)[:count]
+    return float(mean_check(claim, "mean return", claim.floor).finding(evidence).bound), float(evidence["low"].mean())

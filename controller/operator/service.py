@@ -1,0 +1,98 @@
+"""What an operator can ask and do. The commands call it in a workspace, and the API for those elsewhere."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from spar.controller import actions
+from spar.controller.operator import status
+from spar.controller.rules import events
+from spar.errors import BadInput, Refused
+from spar.ledger.audit import Event
+from spar.record import Record
+from spar.settings import Switch
+from spar.workspace import Workspace
+
+Kind = Literal["approve", "reject", "rollback", "clear", "pause", "resume", "dismiss"]
+Report = dict[str, Any]
+
+
+class ActionRequest(Record):
+    version: int | None = None
+    """To approve, reject or clear, or to roll back to."""
+    reason: Annotated[str, Field(max_length=10_000, pattern=r"^[^\x00]*$")] = ""
+    switch: Switch | None = None
+    leaving: int | None = None
+    """A rollback is refused unless this version is the one deployed."""
+    breach: int | None = None
+    """To dismiss."""
+
+
+class Service:
+    def __init__(self, workspace: Workspace, actor: str) -> None:
+        self.workspace, self._actor = workspace, actor
+
+    def status(self) -> Report:
+        return status.status(self.workspace)
+
+    def overview(self) -> Report:
+        from spar.controller.operator.overview import overview
+
+        return overview(self.workspace)
+
+    def act(self, kind: Kind, **fields: Any) -> Report:
+        workspace, actor, order = self.workspace, self._actor, ActionRequest.checked(**fields)
+        version, reason = order.version, order.reason
+        if kind == "rollback":
+            state = actions.rollback(workspace, version, reason, actor, order.leaving)
+            version = state.head.incumbent
+        elif kind in ("pause", "resume"):
+            state, version = actions.commit(workspace, events.Pause(kind == "pause", reason), actor), None
+        elif kind == "dismiss":
+            state, version = actions.commit(workspace, events.Dismiss(order.breach or 0, reason), actor), None
+        elif version is None:
+            raise BadInput(f"Name the version to {kind}.")
+        elif kind == "approve":
+            state = actions.approve(workspace, version, order.switch, reason, actor)
+        else:
+            state = actions.commit(
+                workspace, (events.Reject if kind == "reject" else events.Clear)(version, reason), actor
+            )
+        stage = version and state.versions[version].state
+        return {"version": version, "state": stage, "deployed": state.head.incumbent, "paused": state.head.paused}
+
+    def submit(self, source: str, name: str | None = None) -> Report:
+        from spar.controller.candidates.submitting import submit
+
+        return self.version(submit(self.workspace, source, self._actor, name).number)
+
+    def version(self, number: int) -> Report:
+        from spar.certification.outcomes import OUTCOME
+
+        ledger = self.workspace.ledger
+        version = ledger.state().version(number)
+        episodes = ledger.evidence_size(version.trial) // OUTCOME.itemsize if version.trial else 0
+        return status.describe(version) | {"episodes": episodes}
+
+    def revision(self) -> int:
+        return self.workspace.ledger.state().revision
+
+    def events(self, after: int = 0, count: int | None = None) -> Iterator[Event]:
+        return self.workspace.ledger.events(after, count)
+
+    def deployed_at(self, time: str) -> Report:
+        try:
+            moment = datetime.fromisoformat(time)
+            moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)  # as the log's own times are shown
+            return {"time": moment.isoformat(), "deployed": self.workspace.ledger.deployed_at(moment)}
+        except (ValueError, OverflowError):
+            raise BadInput(f"{time!r} is not a time such as 2027-01-31T14:05:00Z.") from None
+
+    def verify(self, head: str | None) -> Report:
+        try:
+            last = self.workspace.ledger.verify(None if head is None else head.strip().lower())
+        except Refused as error:
+            return {"ok": False, "problem": str(error)}
+        return {"ok": True, "events": last["id"], "head": last["hash"]}

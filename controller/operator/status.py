@@ -1,0 +1,174 @@
+"""What an operator wants to know of a workspace."""
+
+import time
+from typing import Any
+
+from spar.certification import risk
+from spar.controller import terminal
+from spar.controller.background import ERROR_TOPIC
+from spar.controller.rules import breaches, floors
+from spar.controller.terminal import number
+from spar.ledger import OPEN, Stage, State, Version
+from spar.ledger.lease import roles_held
+from spar.workspace import Workspace
+
+_CLOSED_SHOWN = 20
+_ALERT_SHOWN_SECONDS = 7200
+
+
+def status(workspace: Workspace) -> dict[str, Any]:
+    state, settings = workspace.ledger.state(), workspace.settings
+    head, floor, incumbent = state.head, state.floor, state.incumbent
+    closed = state.versions.in_stage(set(Stage) - OPEN - {Stage.DEPLOYED, Stage.RETIRED}, _CLOSED_SHOWN)
+    running = roles_held(workspace.ledger)
+    notes = workspace.ledger.notes() if "controller" in running else {}
+    monitor = notes.get("monitor", {})
+    troubles = {key.removeprefix(ERROR_TOPIC): note for key, note in notes.items() if key.startswith(ERROR_TOPIC)}
+    if problem := workspace.without_settings or workspace.file.problem:
+        troubles["settings"] = problem
+    monitor = monitor if monitor.get("version") == head.incumbent else None
+    left = risk.left(head, settings.gate)
+    calibration = floor.calibration if floor else None
+    return {
+        "deployed": describe(incumbent) | {"certified": incumbent.verdict == "pass"},
+        "floor": floor and floor.value,
+        "floor_basis": floor and floor.basis,
+        "floor_problem": floors.mismatch(state, settings),
+        "calibration": calibration and {key: value for key, value in calibration.items() if key != "task"},
+        "regime": _regime(calibration, workspace),
+        "return_range": settings.task.return_range,
+        "paused": head.paused,
+        "risk": {
+            "delta": risk.budget(head, settings.gate),
+            "spent": head.risk_spent,
+            "left": left,
+            "next": risk.next_share(head, settings.gate) if left else None,
+            "trials": head.trials,
+        },
+        "candidates": [describe(v) for v in sorted([*closed, *state.candidates], key=lambda v: v.number)],
+        "halt": head.halt,
+        "alarms": head.alarms,
+        "breaches": [
+            breach.model_dump(include={"number", "version", "description", "value"})
+            for breach in state.standing_breaches(settings.task)
+        ],
+        "monitor": monitor,
+        "running": running,
+        "page": notes.get("page"),
+        "troubles": troubles,
+        "warnings": [*_warnings(state, workspace, monitor), *troubles.values()],
+    }
+
+
+def describe(version: Version) -> dict[str, Any]:
+    shown = {
+        "digest",
+        "state",
+        "reason",
+        "origin",
+        "verdict",
+        "lower_bound",
+        "floor",
+        "rule",
+        "source",
+        "rung_of",
+        "tau",
+        "approved_by",
+    }
+    return {"version": version.number} | version.model_dump(mode="json", include=shown)
+
+
+def verdict(state: str) -> str | None:
+    """As the submitter sees it: being refused in screening is a fail too. None while it is examined."""
+    match state:
+        case Stage.SCREENING | Stage.CERTIFYING:
+            return None
+        case Stage.REFUSED | Stage.FAILED | Stage.REJECTED | Stage.REVOKED:
+            return "fail"
+        case Stage.INCONCLUSIVE | Stage.STALE | Stage.CANCELLED:
+            return "inconclusive"
+    return "pass"
+
+
+def watching(report: dict[str, Any]) -> str:
+    """What the monitor makes of the deployed version."""
+    monitor = report["monitor"]
+    if "controller" not in report["running"]:
+        return "not watched: no controller is running"
+    if not monitor or monitor["mean"] is None:
+        return "no whole episode yet"
+    seen = f"{monitor['episodes']:,} episodes, lately averaging {number(monitor['mean'])}"
+    if monitor["level"] is None:
+        return f"{seen}; held to no level, as it was never calibrated"
+    return f"{seen}; held to {number(monitor['level'])}, and {monitor['suspicion']:.0%} of the way to an alarm"
+
+
+def show(report: dict[str, Any]) -> None:
+    deployed, spending = report["deployed"], report["risk"]
+    standing = "not certified: it is the first policy"
+    if deployed["certified"]:
+        goal = "to beat its predecessor (recovery)" if deployed["rule"] == "recovery" else "to clear its floor"
+        standing = f"certified {goal}, with a mean return of at least {number(deployed['lower_bound'])}"
+    lines = [
+        f"Deployed  version {deployed['version']} ({deployed['digest'][:12]}), {standing}",
+        f"Floor     {number(report['floor'])} ({report['floor_basis']})" if report["floor_basis"] else "Floor     none",
+    ]
+    if calibration := report["calibration"]:
+        lines.append(
+            f"Baseline  version {calibration['version']} averaged {number(calibration['mean'])} in "
+            f"{calibration['episodes']:,} episodes, and is between {number(calibration['lower_bound'])} and "
+            f"{number(calibration['upper_bound'])}"
+        )
+    if report["regime"]:
+        lines.append(f"Regime    {report['regime']}: the data set averages {number(calibration['dataset_mean'])}")
+    lines.append(f"Risk      {spending['left']:.3g} left of {spending['delta']:g}")
+    lines.append(f"Live      {watching(report)}")
+    if report["page"]:
+        lines.append(f"Page      {report['page']}")
+    terminal.say(*lines, *(f"Note      {warning}" for warning in report["warnings"]))
+    if report["candidates"]:
+        terminal.say("")
+        rows = [
+            (c["version"], c["state"], number(c["lower_bound"]), c["origin"], c["reason"]) for c in report["candidates"]
+        ]
+        terminal.table(["Version", "State", "Bound", "Origin", "Why"], rows)
+
+
+def _regime(calibration: dict[str, Any] | None, workspace: Workspace) -> str | None:
+    """How the calibrated policy compares with the data set, with ε as the tolerance."""
+    if not calibration or calibration["dataset_mean"] is None:
+        return None
+    gap = calibration["mean"] - calibration["dataset_mean"]
+    if abs(gap) <= workspace.settings.gate.slack(calibration["dataset_mean"]):
+        return "comparable"
+    return "superior" if gap > 0 else "inferior"
+
+
+def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None) -> list[str]:
+    gate, floor, warnings = workspace.settings.gate, state.floor, []
+    if state.head.paused:
+        warnings.append(state.head.halt or "Promotion is paused.")
+    if state.head.fell_back_to == state.head.incumbent and not state.head.halt:
+        what = f"An alarm led back to version {state.head.incumbent}. {state.incumbent.reason}"
+        warnings.append(f"{what} `spar resume` acknowledges that.")
+    if monitor and monitor["missing_rewards"] and time.time() < monitor["alerted_at"] + _ALERT_SHOWN_SECONDS:
+        warnings.append(f"{monitor['missing_rewards']:,} live episodes lack a reward or an end, and count as the best.")
+    warnings += filter(None, [breaches.obstacle(state, workspace.settings), floors.mismatch(state, workspace.settings)])
+    if floor and (calibration := floor.calibration):
+        if calibration["version"] == state.head.incumbent and calibration["mean"] < floor.value:
+            warnings.append("The deployed policy measures under the floor. The guarantee covers only its successors.")
+        if not calibration["tight"] and floor.basis == "calibrated":
+            warnings.append(
+                "Calibration ran out of time before its bounds were tight. A longer one would likely lower the floor."
+            )
+    if gate.delta > risk.budget(state.head, gate):
+        warnings.append(f"gate.delta is {gate.delta:g}, but a budget that has been spent on cannot be raised.")
+    for version in state.candidates:
+        if version.state is Stage.CERTIFYING and version.source == "canary":
+            warnings.append(f"Version {version.number} is a canary: it serves some episodes, and is not certified.")
+        if version.state is Stage.AWAITING_APPROVAL and not version.rung_of:
+            then = "deploys it" if workspace.settings.promotion.approvers == 1 else "by two operators deploys it"
+            if version.approved_by:
+                then = f"by another operator than {version.approved_by} deploys it"
+            warnings.append(f"Version {version.number} has passed. `spar approve {version.number}` {then}.")
+    return warnings

@@ -1,0 +1,1 @@
+"""Creating, backing up, restoring and pruning a workspace."""

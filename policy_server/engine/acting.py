@@ -1,0 +1,282 @@
+"""Answering the steps of episodes, each with the version that it started with.
+
+A batch is admitted, run and committed. Admission draws each new episode's version, once: whatever the policy then
+does with that step counts for that version.
+"""
+
+import secrets
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, count, islice, pairwise, repeat
+from typing import Any
+
+import numpy as np
+
+from spar.arrays import Array
+from spar.experience import ExperienceWriter
+from spar.policy.noise import KeyedNoise
+from spar.policy.runner import Runner
+from spar.policy_server.engine.episode_table import Admitted, Before, EpisodeTable
+from spar.policy_server.engine.inputs import masks_for, observations_for
+from spar.policy_server.engine.routing import Routing
+from spar.policy_server.engine.state_cache import CachedState, StateCache
+from spar.policy_server.follower import Deployment, Withdrawn
+from spar.policy_server.http import metrics
+from spar.policy_server.http.messages import Rejection
+from spar.policy_server.http.metrics import Metrics
+
+Row = tuple[Any, ...]
+"""The fields of `Act`, in their order."""
+Answer = tuple[Any, ...]
+"""The fields of `Action`, in their order."""
+Result = list[Answer] | Exception
+"""Of one request."""
+
+
+@dataclass(slots=True)
+class _Group:
+    """The rows of a batch that one version answers."""
+
+    version: int
+    runner: Runner
+    positions: Sequence[int]
+    rows: Sequence[Row]
+    ids: Sequence[str]
+    admitted: Sequence[Admitted]
+    observations: Array
+    masks: Array | None
+    mask_hashes: Sequence[int]
+    states: Array | None = None
+
+    def take(self, which: list[int], version: int | None = None, runner: Runner | None = None) -> "_Group":
+        columns = (self.positions, self.rows, self.ids, self.admitted, self.observations, self.masks, self.mask_hashes)
+        return _Group(
+            version or self.version, runner or self.runner, *(_take(c, which) for c in (*columns, self.states))
+        )
+
+
+_Actions = tuple[Array, list[float | None], Array, Array]
+"""A group's actions, their log-probabilities, its next states, and the rows at which the policy is at fault."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """Admitted requests. Their rows are numbered together, and each request has a range of those positions."""
+
+    requests: list[int]
+    """Each one's index among those that were given to `admit`."""
+    spans: list[tuple[int, int]]
+    groups: list[_Group]
+    before: list[Before]
+    apart: bool = False
+    """Whether it reaches a canary, or a retired version in a sandbox. No other request may wait for those."""
+
+
+class Acting:
+    def __init__(
+        self, deployment: Deployment, places: EpisodeTable, experience: ExperienceWriter, counted: Metrics
+    ) -> None:
+        self._deployment, self._places, self._experience, self._counts = deployment, places, experience, counted.counts
+        self._memory, self.routing = StateCache(), Routing(deployment)
+        self._names = map(f"{secrets.token_hex(8)}-{{:x}}".format, count())
+        self._lock = threading.Lock()  # a canary's batches are committed from a thread of their own
+
+    def admit(self, requests: list[list[Row]]) -> list[Batch]:
+        """All or none: a rejection leaves no trace. Requests that reach a canary get a batch apart."""
+        rows = requests[0] if len(requests) == 1 else [row for own in requests for row in own]
+        given, sent_ids, steps, rewards, echoes, _, allowed, _ = zip(*rows, strict=True)
+        routing = self.routing.refreshed()
+        incumbent = routing.view.incumbent
+        observations, masks = observations_for(incumbent.runner, given), masks_for(incumbent.runner, allowed, given)
+        mask_hashes = [0] * len(rows) if masks is None else _mask_hashes(masks)
+        ids = [name or next(self._names) for name in sent_ids] if None in sent_ids else sent_ids
+        if routing.view.horizon == 1:
+            steps = tuple(-1 if step is None else step for step in steps)
+        spans, before = list(pairwise(accumulate(map(len, requests), initial=0))), list[Before]()
+        with self._lock:
+            try:
+                asked = zip(ids, steps, rewards, echoes, _hashes(observations), mask_hashes, strict=True)
+                admitted = self._places.admit(asked, incumbent.version, routing.choose, before)
+                everything = _Group(
+                    incumbent.version,
+                    incumbent.runner,
+                    range(len(rows)),
+                    rows,
+                    ids,
+                    admitted,
+                    observations,
+                    masks,
+                    mask_hashes,
+                )
+                batch = Batch(list(range(len(requests))), spans, [everything], before)
+                batches = [batch] if len(routing.chosen) == 1 else self._by_version(batch, everything)
+                for group in (group for batch in batches for group in batch.groups if group.runner.spec.states):
+                    group.states = self._states(group)
+            except Exception:
+                self._places.undo(reversed(before))
+                raise
+        return batches
+
+    def answer(self, batch: Batch) -> list[Result]:
+        """Each request is answered whole, or is refused and taken back."""
+        try:
+            results = [self._run(group, batch.apart) for group in batch.groups]
+        except Withdrawn:
+            with self._lock:
+                self._take_back(batch, {at for group in batch.groups for at in group.positions})
+            return [
+                Rejection(503, "The version that was to answer has been withdrawn. Try again.") for _ in batch.spans
+            ]
+        with self._lock:
+            if len(results) == 1 and not np.count_nonzero(results[0][3]):
+                answers = self._commit(batch.groups[0], results[0])
+                if len(batch.spans) == 1:
+                    return [answers]
+                remaining = iter(answers)
+                return [list(islice(remaining, end - start)) for start, end in batch.spans]
+            return self._commit_each(batch, results)
+
+    def _by_version(self, batch: Batch, everything: _Group) -> list[Batch]:
+        view, versions = self.routing.view, [version for _, _, version, _ in everything.admitted]
+        risky = {number for number, served in self.routing.chosen.items() if served.runner.sandboxed}
+        risky = (risky | {view.canary_version or 0}) - {view.incumbent.version}
+        batches = [Batch([], [], [], batch.before, apart) for apart in (False, True)]
+        for request, (start, end) in enumerate(batch.spans):
+            own = batches[not risky.isdisjoint(versions[start:end])]
+            own.requests.append(request)
+            own.spans.append((start, end))
+        for own in batches:
+            positions: dict[int, list[int]] = {}
+            for position in (position for span in own.spans for position in range(*span)):
+                positions.setdefault(versions[position], []).append(position)
+            for version, which in positions.items():
+                own.groups.append(
+                    group := everything.take(which, version, runner := self.routing.chosen[version].runner)
+                )
+                if runner.dtype != everything.runner.dtype:  # it must see what was sent, and not that rounded
+                    group.observations = observations_for(runner, [row[0] for row in group.rows], cast=False)
+        return [own for own in batches if own.requests]
+
+    def _states(self, group: _Group) -> Array:
+        if len({seed for seed, *_ in group.admitted}) < len(group.admitted):
+            raise Rejection(422, "A recurrent policy takes one step of an episode at a time.")
+        states: list[Array] = []
+        try:
+            for row, (seed, step, version, _) in zip(group.rows, group.admitted, strict=True):
+                states.append(self._memory.state(seed, step, version, group.runner.graph.state_size, row[7], row[4]))
+        except Rejection as rejection:
+            rejection.row = group.positions[len(states)]
+            raise
+        return np.array(states)
+
+    def _run(self, group: _Group, waited: bool) -> _Actions:
+        runner, noise = group.runner, None
+        if waited:
+            self._deployment.require_current(group.version)
+        if runner.explores or runner.spec.samples:
+            seeds, steps, *_ = zip(*group.admitted, strict=True)
+            # A client that asks again with another mask has seen the first draw, so it gets another.
+            noise = KeyedNoise(
+                seeds if group.masks is None else list(map(int.__xor__, seeds, group.mask_hashes)), steps
+            )
+        distribution, faults, states = runner.advance(group.observations, group.masks, group.states, noise)
+        if noise and runner.explores:
+            actions = distribution.sample(noise)
+            return actions, distribution.log_prob(actions).tolist(), states, faults
+        return distribution.mode(), [None] * len(faults), states, faults
+
+    def _commit_each(self, batch: Batch, results: list[_Actions]) -> list[Result]:
+        faulty: dict[int, int] = {}  # each position's version
+        for group, (*_, faults) in zip(batch.groups, results, strict=True):
+            if which := np.flatnonzero(faults).tolist():
+                self._log_faults(at_fault := group.take(which))
+                faulty |= dict.fromkeys(at_fault.positions, group.version)
+        firsts = [next((at for at in range(*span) if at in faulty), None) for span in batch.spans]
+        refused = {
+            at for span, first in zip(batch.spans, firsts, strict=True) if first is not None for at in range(*span)
+        }
+        self._take_back(batch, refused)
+        answers: dict[int, Answer] = {}
+        for group, result in zip(batch.groups, results, strict=True):
+            if which := [row for row, position in enumerate(group.positions) if position not in refused]:
+                sound, own = group.take(which), [_take(column, which) for column in result]
+                answers |= zip(sound.positions, self._commit(sound, (own[0], own[1], own[2], own[3])), strict=True)
+        return [
+            [answers[at] for at in range(start, end)] if first is None else _fault(faulty[first], first - start)
+            for (start, end), first in zip(batch.spans, firsts, strict=True)
+        ]
+
+    def _take_back(self, batch: Batch, positions: set[int]) -> None:
+        admitted = {
+            at: step for group in batch.groups for at, step in zip(group.positions, group.admitted, strict=True)
+        }
+        latest_first = sorted(positions, reverse=True)
+        self._places.undo(batch.before[at] for at in latest_first if self._places.holds(batch.before[at], admitted[at]))
+
+    def _log_faults(self, group: _Group) -> None:
+        self._counts[metrics.FAULTS] += len(group.ids)
+        _, _, _, rewards, _, contexts, *_ = zip(*group.rows, strict=True)
+        steps = [step for _, step, _, _ in group.admitted]
+        self._log(
+            episode_id=group.ids,
+            step=steps,
+            version=group.version,
+            previous_reward=rewards,
+            context=contexts,
+            end="fault",
+        )
+
+    def _commit(self, group: _Group, result: _Actions) -> list[Answer]:
+        runner, ids, (actions, log_probs, states, _) = group.runner, group.ids, result
+        seeds, steps, versions, retries = zip(*group.admitted, strict=True)
+        if group.states is not None:
+            for seed, step, before, after in zip(seeds, steps, group.states, states, strict=True):
+                self._memory.keep(seed, CachedState(step, group.version, before.copy(), after.copy()))
+        _, sent_ids, sent_steps, rewards, _, contexts, *_ = zip(*group.rows, strict=True)
+        columns: dict[str, Any] = {
+            "episode_id": ids,
+            "step": steps,
+            "observation": group.observations,
+            "action": actions,
+            "action_mask": group.masks,
+            "log_prob": log_probs if runner.explores else None,
+            "previous_reward": rewards,
+            "context": contexts if any(contexts) else None,
+            "anonymous": [name is None for name in sent_ids] if None in sent_ids else None,
+        }
+        if self._deployment.view.horizon == 1 and any(sent_ids):
+            columns["retry"] = [False if step is None else None for step in sent_steps]
+        if True in retries:
+            new = [row for row, retry in enumerate(retries) if not retry]
+            columns = {name: _take(column, new) for name, column in columns.items()}
+        if columns["episode_id"]:
+            self._log(version=group.version, **columns)
+        self._counts[metrics.INFERENCES] += 1
+        self._counts[metrics.ACTIONS] += len(ids)
+        following: Iterable[Any] = repeat(None) if group.states is None else states.tolist()
+        return list(zip(actions.tolist(), versions, ids, steps, log_probs, following, strict=False))
+
+    def _log(self, **columns: Any) -> None:
+        if not self._experience.append(**columns):
+            self._counts[metrics.LOST] += len(columns["episode_id"])
+
+
+def _fault(version: int, row: int) -> Rejection:
+    why = "no finite, allowed action for this observation, or none within its limits on time and memory"
+    return Rejection(422, f"Version {version} gives {why}.", row)
+
+
+def _take(column: Any, which: list[int]) -> Any:
+    return column[which] if isinstance(column, np.ndarray) else column and [column[row] for row in which]
+
+
+def _hashes(rows: Array) -> "map[int]":
+    flat = rows.reshape(len(rows), -1)
+    return map(hash, flat.view(f"V{flat.nbytes // len(rows)}").ravel().tolist())
+
+
+def _mask_hashes(masks: Array) -> list[int]:
+    """Zero where all is allowed, as it is with no mask."""
+    hashes = np.fromiter(_hashes(masks), np.int64, len(masks)) & 0xFFFFFFFF
+    return list(np.where(masks.all(axis=1), 0, hashes).tolist())

@@ -1,0 +1,171 @@
+"""Following the ledger: which versions may answer, loaded and warm."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+import numpy as np
+
+from spar.errors import SparError
+from spar.ledger import Stage, State, Version
+from spar.ledger.access import ACTING, Keys
+from spar.policy.runner import Runner
+from spar.workspace import Workspace
+
+log = logging.getLogger(__name__)
+POLL_SECONDS = 0.05
+LOADED_VERSIONS = 16
+
+
+@dataclass(frozen=True)
+class Served:
+    version: int
+    runner: Runner
+    row_seconds: float
+    """What one observation took as it was warmed."""
+
+
+@dataclass(frozen=True)
+class Canary:
+    served: Served
+    share: float
+    max_episodes: int
+
+
+@dataclass(frozen=True)
+class View:
+    """Replaced whole, so that a request sees one deployment or the next and never a blend."""
+
+    state: State
+    incumbent: Served
+    canary: Canary | None
+    horizon: int | None
+
+    @property
+    def canary_version(self) -> int | None:
+        return self.canary.served.version if self.canary else None
+
+
+class Withdrawn(Exception):
+    """Ends a batch whose version has been rolled back, or is no longer the canary."""
+
+
+class Deployment:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._runner: Callable[[str], tuple[Runner, float]] = lru_cache(LOADED_VERSIONS)(self._load)
+        self._stopping = threading.Event()
+        self._follower = threading.Thread(target=self._follow, daemon=True)
+        state = workspace.ledger.state()
+        self.view = View(state, self._served(state, state.head.incumbent), None, workspace.settings.task.horizon)
+        self.keys = Keys(state, ACTING)
+        self.problem: str | None = None
+        """Why the view is behind the ledger, if it is."""
+        self._seen = 0
+        self._loader = ThreadPoolExecutor(1)
+        self._loading: tuple[int, Future[Canary]] | None = None
+
+    def start(self) -> None:
+        self._follower.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._follower.join()
+
+    def pinned(self, view: View, version: int) -> Served:
+        """That version if it may serve, and otherwise the incumbent."""
+        if version != view.incumbent.version and view.state.may_serve(version):
+            try:
+                return self._served(view.state, version)
+            except SparError as error:
+                log.error("Version %d cannot be loaded: %s", version, error)
+        return view.incumbent
+
+    def require_current(self, version: int) -> None:
+        view = self.view
+        if version != view.incumbent.version and not view.state.may_serve(version) and version != view.canary_version:
+            raise Withdrawn
+
+    def refresh(self) -> None:
+        state = self._workspace.ledger.state()
+        if state.revision == self._seen:
+            return
+        self.keys = Keys(state, ACTING)
+        # A canary stops at once, even if the version that should follow is slow to load or cannot be loaded.
+        wanted, before = _canary_version(state), self.view
+        canary = before.canary if wanted and wanted.number == before.canary_version else None
+        self.view = replace(before, canary=canary)
+        horizon = (state.floor.terms.task if state.floor else self._workspace.settings.task).horizon
+        try:
+            incumbent = self._served(state, state.head.incumbent)
+        except SparError:
+            self.view = View(state, before.incumbent, None, horizon)
+            raise
+        if incumbent.version != before.incumbent.version:
+            log.info("Serving version %d", incumbent.version)
+        self.view = View(state, incumbent, canary, horizon)
+        if not wanted:
+            self._loading = None
+        elif not canary:
+            if not (canary := self._loaded_canary(wanted)):
+                return
+            self.view = replace(self.view, canary=canary)
+        self._seen = state.revision
+
+    def _loaded_canary(self, version: Version) -> Canary | None:
+        """None while it loads. That is on another thread, so that no rollback waits for it."""
+        if self._loading is None or self._loading[0] != version.number:
+            self._loading = version.number, self._loader.submit(self._load_canary, version)
+        if not (loading := self._loading[1]).done():
+            return None
+        self._loading = None
+        return loading.result()
+
+    def _load_canary(self, version: Version) -> Canary:
+        claim = self._workspace.ledger.trial(version.trial or 0).claim
+        rows = self._workspace.policies.max_rows(policy := self._workspace.policies.get(version.digest))
+        runner = Runner(policy, interrupt=partial(self.require_current, version.number), max_rows=rows)
+        return Canary(Served(version.number, runner, _warm(runner)), claim["canary_share"], claim["max_episodes"])
+
+    def _require_unrevoked(self, digest: str) -> None:
+        if digest in self.view.state.revoked and digest != self.view.state.versions[self.view.incumbent.version].digest:
+            raise Withdrawn
+
+    def _follow(self) -> None:
+        while not self._stopping.wait(1 if self.problem else POLL_SECONDS):
+            try:
+                self.refresh()
+                self.problem = None
+            except Exception as error:  # whatever is wrong elsewhere, actions go on
+                if self.problem != str(error):
+                    log.error("Still serving version %d: %s", self.view.incumbent.version, error)
+                self.problem = str(error)
+
+    def _served(self, state: State, version: int) -> Served:
+        return Served(version, *self._runner(state.versions[version].digest))
+
+    def _load(self, digest: str) -> tuple[Runner, float]:
+        rows = self._workspace.policies.max_rows(policy := self._workspace.policies.get(digest))
+        runner = Runner(policy, deployed=True, interrupt=partial(self._require_unrevoked, digest), max_rows=rows)
+        return runner, _warm(runner)
+
+
+def _canary_version(state: State) -> Version | None:
+    if state.head.paused or (state.floor and state.standing_breaches(state.floor.terms.task)):
+        return None
+    return next((v for v in state.candidates if v.state is Stage.CERTIFYING and v.source == "canary"), None)
+
+
+def _warm(runner: Runner) -> float:
+    """Returns the seconds that one observation takes."""
+    blank = np.zeros((1, *runner.spec.spaces.observation_shape))
+    distribution, _ = runner.distribution(blank)
+    if runner.explores:
+        distribution.log_prob(distribution.mode())
+    began = time.thread_time()
+    runner.distribution(blank)
+    return time.thread_time() - began

@@ -1,0 +1,1 @@
+"""The endpoints, and the batching of their requests."""

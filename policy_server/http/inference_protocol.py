@@ -1,0 +1,191 @@
+"""The Open Inference Protocol, version 2: the deployed policy as the model `policy`."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from importlib.metadata import version as version_of
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from fastapi import Response
+from fastapi.responses import JSONResponse
+
+from spar.arrays import Array
+from spar.policy.graph import split
+from spar.policy.runner import Runner
+from spar.policy_server.engine.acting import Answer, Row
+from spar.policy_server.engine.rewards import Rewards
+from spar.policy_server.follower import Deployment, Served
+from spar.policy_server.http import tensors
+from spar.policy_server.http.batching import Batcher
+from spar.policy_server.http.messages import MAX_ROWS, MAX_STEP, End, Rejection
+from spar.policy_server.http.router import Router
+from spar.policy_server.http.tensors import DATATYPE_OF, Failure, Infer, Inferred, Parameters
+
+MODEL = "policy"
+_MODEL = "/v2/models/{model}"
+_VERSION = _MODEL + "/versions/{version}"
+_UNKNOWN: dict[int | str, dict[str, Any]] = {404: {"model": Failure}}
+_NO_PARAMETERS = Parameters()
+
+
+def add_endpoints(
+    router: Router, deployment: Deployment, batcher: Batcher, rewards: Rewards, draining: Callable[[], bool]
+) -> None:
+    app = router.app
+
+    def served(model: str, version: str | None) -> Served:
+        view, number = deployment.view, _number(model, version)
+        if number is not None and not view.state.may_serve(number):
+            raise Rejection(404, f"Version {number} has not been deployed, or is revoked.")
+        return deployment.pinned(view, number or view.incumbent.version)
+
+    @app.exception_handler(Rejection)
+    async def refuse(_: Any, rejection: Rejection) -> Response:
+        return JSONResponse({"error": rejection.detail}, rejection.status)
+
+    @app.get("/v2")
+    async def server_metadata() -> dict[str, Any]:
+        return {"name": "spar", "version": version_of("spar-controller"), "extensions": ["binary_tensor_data"]}
+
+    @app.get("/v2/health/live")
+    async def live() -> dict[str, bool]:
+        return {"live": True}
+
+    @app.get("/v2/health/ready")
+    async def ready(response: Response) -> dict[str, bool]:
+        response.status_code = 400 if draining() else 200  # the protocol says no with a 4xx
+        return {"ready": not draining()}
+
+    @app.get(f"{_VERSION}/ready", responses=_UNKNOWN)
+    async def version_ready(response: Response, model: str, version: str | None) -> dict[str, Any]:
+        served(model, version)
+        return {"name": MODEL} | await ready(response)
+
+    @app.get(_VERSION, responses=_UNKNOWN)
+    async def version_metadata(model: str, version: str | None) -> dict[str, Any]:
+        return _metadata(served(model, version))
+
+    @router.post(f"{_VERSION}/infer", Inferred, Failure)
+    async def infer_with_version(model: str, version: str | None, request: Infer) -> Any:
+        """The version is an echo: if it may not serve, the incumbent answers."""
+        view, echo = deployment.view, _number(model, version)
+        runner = deployment.pinned(view, echo or view.incumbent.version).runner
+        types = _output_types(runner)
+        for output in request.outputs or ():
+            if output.name not in types:
+                raise Rejection(400, f"There is no output {output.name}. There are: {', '.join(types)}.")
+        answers = await batcher.answer(_rows(runner, request, echo))
+        if (options := request.parameters) and options.sequence_end and (options.episode_id or options.sequence_id):
+            _, _, name, step, *_ = answers[0]
+            rewards.end(name, End(step=step + 1, terminated=options.terminated))
+        head = {"model_name": MODEL, "model_version": str(answers[0][1])}
+        return tensors.reply(head, _outputs(runner, types, answers), request)
+
+    @app.get(f"{_MODEL}/ready", responses=_UNKNOWN)
+    async def model_ready(response: Response, model: str) -> dict[str, Any]:
+        return await version_ready(response, model, None)
+
+    @app.get(_MODEL, responses=_UNKNOWN)
+    async def model_metadata(model: str) -> dict[str, Any]:
+        return await version_metadata(model, None)
+
+    @router.post(f"{_MODEL}/infer", Inferred, Failure)
+    async def infer(model: str, request: Infer) -> Any:
+        """Each row is a step, and is logged as one."""
+        return await infer_with_version(model, None, request)
+
+
+def _outputs(runner: Runner, types: dict[str, np.dtype[Any]], answers: list[Answer]) -> dict[str, Array]:
+    actions, _, ids, _, log_probs, states = zip(*answers, strict=True)
+    action = next(iter(types))
+    outputs = {action: np.array(actions, types[action]), "episode_id": np.array(ids, object)}
+    if runner.explores:
+        outputs["log_prob"] = np.array(log_probs, float)
+    if size := runner.graph.state_size:
+        # After a switch in mid-request these may be another graph's, and then the client starts afresh.
+        rows = np.array([state if state and len(state) == size else [0] * size for state in states], np.float32)
+        outputs |= zip(dict(runner.spec.states).values(), runner.graph.spread(rows).values(), strict=True)
+    return outputs
+
+
+def _number(model: str, version: str | None) -> int | None:
+    if model != MODEL:
+        raise Rejection(404, f"The only model is named {MODEL}.")
+    if version is not None and not (version.isdecimal() and len(version) < 10 and 0 < int(version) < MAX_STEP):
+        raise Rejection(404, "A version is a number from 1.")
+    return None if version is None else int(version)
+
+
+@lru_cache(1)
+def _output_types(runner: Runner) -> dict[str, np.dtype[Any]]:
+    """The action comes first. It has the graph's own name, unless that output holds scores."""
+    spec, ports = runner.spec, runner.graph.session.outputs
+    types: dict[str, np.dtype[Any]] = (
+        {"action": np.dtype(np.int64)} if spec.output_kind == "logits" else {spec.output: ports[spec.output].dtype}
+    )
+    if spec.exploration == "gaussian" and types[spec.output].itemsize < 4:  # float16 would round the action
+        types[spec.output] = np.dtype(np.float32)
+    types["episode_id"] = np.dtype(object)
+    if runner.explores:
+        types["log_prob"] = np.dtype(np.float64)
+    return types | {target: runner.graph.session.inputs[source].dtype for source, target in spec.states}
+
+
+def _metadata(served: Served) -> dict[str, Any]:
+    def described(name: str, dtype: np.dtype[Any], shape: tuple[int | None, ...]) -> dict[str, Any]:
+        return {"name": name, "datatype": DATATYPE_OF[dtype], "shape": [-1 if size is None else size for size in shape]}
+
+    spec, ports = served.runner.spec, served.runner.graph.session.inputs
+    spaces = spec.spaces
+    own = [shape for _, shape in spaces.parts] if len(spec.inputs) == len(spaces.parts) else [spaces.observation_shape]
+    shapes = {name: (None, *shape) for name, shape in zip(spec.inputs, own, strict=True)}
+    output_shapes = {target: ports[source].shape for source, target in spec.states}
+    types = _output_types(served.runner)
+    output_shapes[next(iter(types))] = (None, *spaces.action_shape)
+    return {
+        "name": MODEL,
+        "versions": [str(served.version)],
+        "platform": "onnx_onnxv1",
+        "inputs": [described(name, port.dtype, shapes.get(name, port.shape)) for name, port in ports.items()],
+        "outputs": [described(name, dtype, output_shapes.get(name, (None,))) for name, dtype in types.items()],
+    }
+
+
+def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Row]:
+    spec, ports = runner.spec, runner.graph.session.inputs
+    given: dict[str, Array] = {tensor.name: vars(tensor)["data"] for tensor in request.inputs}
+    mask = spec.mask or "action_mask"
+    if given.keys() - {*ports, mask} or not given.keys() >= {*spec.inputs} or len(given) < len(request.inputs):
+        raise Rejection(400, f"The model's inputs are {', '.join(ports)}, and it needs {', '.join(spec.inputs)}.")
+    parts = [given[name] for name in spec.inputs]
+    count = len(parts[0]) if parts[0].ndim else 0
+    if not 0 < count <= MAX_ROWS or any(part.shape[:1] != (count,) for part in (*parts, given.get(mask, parts[0]))):
+        raise Rejection(400, f"Every input's first axis must be the same batch, of 1 to {MAX_ROWS:,} rows.")
+    observations: Any = parts[0]
+    names = spec.flattened or tuple(dict(spec.spaces.parts))
+    if spec.flattened and observations.shape[1:] == spec.spaces.observation_shape:
+        parts = split(observations, spec.spaces.in_order(spec.flattened).parts)
+    if len(parts) == len(spec.spaces.parts):
+        observations = [dict(zip(names, row, strict=True)) for row in zip(*parts, strict=True)]
+    masks = (given[mask].reshape(count, -1) != 0).tolist() if mask in given else repeat(None)
+    states = _states(runner, given, count) if given.keys() & dict(spec.states) else repeat(None)
+
+    options = request.parameters or _NO_PARAMETERS
+    name = options.episode_id or (str(options.sequence_id)[:256] if options.sequence_id else None)
+    if name and count > 1:
+        raise Rejection(400, "An episode id goes with one row. For batches of episodes, use /v1/act/batch.")
+    step = 0 if options.sequence_start else options.step
+    return [
+        (observation, name, step, options.reward, echo, options.context, allowed, state)
+        for observation, allowed, state in zip(observations, masks, states, strict=False)
+    ]
+
+
+def _states(runner: Runner, given: dict[str, Array], count: int) -> Array:
+    names = dict(runner.spec.states)
+    try:
+        with np.errstate(over="ignore"):
+            return runner.graph.gather([given[name] for name in names], count)
+    except (KeyError, ValueError):
+        raise Rejection(400, f"Send all or none of {', '.join(names)}, in the shapes that the model gave.") from None

@@ -1,0 +1,3 @@
+from spar.controller.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Data sets and tables, in the formats that other tools write."""

@@ -1,0 +1,160 @@
+"""Finding where episodes begin and end, in columns with a row for each step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from spar.arrays import Array
+from spar.errors import BadInput
+
+Columns = dict[str, Array]
+_CHANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Cut:
+    columns: Columns
+    """With each episode's rows together, and without rows that are no steps."""
+    starts: Array
+    stops: Array
+    terminal: Array
+    complete: Array
+    notes: list[str]
+
+
+def cut(columns: Columns, horizon: int | None) -> Cut:
+    """Episodes come in the order of their first rows."""
+    notes: list[str] = []
+    columns, others = _grouped(columns | {"row": np.arange(len(columns["reward"]))})
+    if len(resets := _reset_rows(columns, others, horizon, notes)):
+        kept = np.delete(np.arange(len(others)), resets)
+        others[resets - 1] |= others[resets]
+        columns, others = {role: column[kept] for role, column in columns.items()}, others[kept]
+    rows, jumps = len(others), _jumps(columns)
+    ends = _ends(columns, others, jumps, horizon, notes)
+    terminated = columns.get("terminated", columns.get("done", np.zeros(rows, bool)))
+    if "terminated" not in columns and "truncated" in columns:
+        terminated = terminated & ~columns["truncated"]
+    unsure = "done" in columns and not {"terminated", "truncated"} & columns.keys()
+    if unsure:
+        limit = f"one at step {horizon:,} as a time-out, and any other" if horizon else "each"
+        notes.append(f"It does not tell time-outs from terminal states. Of its ends, spar takes {limit} as terminal.")
+
+    stops = np.union1d(np.flatnonzero(ends | jumps | others), [rows - 1]) + 1
+    starts = np.append(0, stops[:-1])
+    if "step" in columns:
+        _require_in_order(columns, stops)
+    full, fresh = stops - starts == horizon, np.append(True, ends | others)
+    if horizon and (beyond := int(np.maximum(stops - starts - horizon, 0).sum())):
+        notes.append(f"Steps beyond the horizon of {horizon:,}, whose rewards are in no return: {beyond:,}.")
+    terminal = terminated[stops - 1] & ~(full & unsure)
+    whole = fresh[starts] & (ends[stops - 1] | (stops - starts >= (horizon or np.inf)))
+    order = np.argsort(columns["row"][starts], kind="stable")
+    return Cut(columns, starts[order], stops[order], terminal[order], whole[order], notes)
+
+
+def _grouped(columns: Columns) -> tuple[Columns, Array]:
+    """The columns with each episode's or environment's rows together, and the rows after which another's begin."""
+    rows, keys = len(columns["reward"]), [columns[role] for role in ("environment", "episode_id") if role in columns]
+    if not keys:
+        return columns, np.zeros(rows, bool)
+    key = keys[0] if len(keys) == 1 else _numbered(keys[0]) * rows + _numbered(keys[1])
+    _, firsts, numbers = np.unique(key, return_index=True, return_inverse=True)
+    if (np.diff(owners := firsts[numbers]) < 0).any():
+        order = np.argsort(owners, kind="stable")
+        columns, owners = {role: column[order] for role, column in columns.items()}, owners[order]
+    return columns, np.append(np.diff(owners) != 0, True)
+
+
+def _numbered(labels: Array) -> Array:
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def _marked(columns: Columns) -> Array:
+    marked = np.zeros(len(columns["reward"]), bool)
+    for role in {"terminated", "truncated", "done"} & columns.keys():
+        marked |= columns[role]
+    return marked
+
+
+def _reset_rows(columns: Columns, others: Array, horizon: int | None, notes: list[str]) -> Array:
+    """Gymnasium's vector environments answer the call after an end with a reset: no action, and a reward of 0."""
+    marked, rewards, none = _marked(columns), columns["reward"], np.zeros(0, int)
+    after = np.flatnonzero(marked[:-1]) + 1
+    firsts = np.append(0, np.flatnonzero(others[:-1]) + 1)
+    if "episode_id" in columns:  # the reset may carry either episode's id
+        after = (
+            after[columns["environment"][after] == columns["environment"][after - 1]]
+            if "environment" in columns
+            else after
+        )
+    else:
+        after = after[~others[after - 1]]
+    if not len(after) or "episode_end" in columns or rewards[after].any() or marked[after].any():
+        return none
+    following = columns.get("next_observation")
+    if following is not None and (following[after - 1] != columns["observation"][after]).any():
+        return none
+    lengths = np.diff(np.flatnonzero(marked), prepend=-1)
+    one_longer = (
+        len(lengths) > 1 and lengths.max() == (horizon or lengths[0]) + 1 and np.sum(lengths == lengths.max()) > 1
+    )
+    # A task whose first reward is always 0 also has one in the very first row.
+    by_chance = np.mean(np.delete(rewards, after) == 0) ** len(after) > _CHANCE or not rewards[firsts[0]]
+    if by_chance and not (one_longer and (following is not None or horizon)):
+        if following is not None:
+            notes.append(
+                "Each episode begins where the last one led, with a reward of 0. If those rows are resets, drop them."
+            )
+        return none
+    notes.append(
+        f"Rows that are dropped, because they are a vector environment's resets and not steps: {len(after):,}."
+    )
+    return after
+
+
+def _ends(columns: Columns, others: Array, jumps: Array, horizon: int | None, notes: list[str]) -> Array:
+    """The rows at which an episode came to its own end."""
+    marked = _marked(columns)
+    if "episode_end" in columns:
+        if early := int((marked & ~columns["episode_end"]).sum()):
+            notes.append(f"Terminal flags that are ignored, because episode_terminals goes on past them: {early:,}.")
+        return columns["episode_end"]
+    if "episode_start" in columns:
+        return np.asarray(
+            marked | np.append(columns["episode_start"][1:], False) & ~(others & ("episode_id" not in columns))
+        )
+    if {"truncated", "done"} & columns.keys():
+        return marked
+    if "episode_id" in columns:
+        return np.asarray(marked | others)
+    if "next_observation" in columns:
+        return np.asarray(marked | (jumps & ~others))
+    if horizon is None:
+        if not marked.any():
+            raise BadInput("it marks no episode's end. Give it `timeouts` or `episode_id`, or set --horizon.")
+        notes.append("It marks no time-outs. If there were any, episodes have run together: set --horizon.")
+        return marked
+    rows = np.arange(len(marked))
+    starts = np.maximum.accumulate(np.where(np.roll(marked | others, 1), rows, 0))
+    return np.asarray(marked | ((rows - starts + 1) % horizon == 0))
+
+
+def _jumps(columns: Columns) -> Array:
+    """The rows after which the file does not go on from where the step led."""
+    jumps = np.zeros(len(columns["reward"]), bool)
+    if (following := columns.get("next_observation")) is not None:
+        observations = columns["observation"]
+        if following.dtype != observations.dtype:
+            following, observations = following.astype(np.float32), observations.astype(np.float32)
+        jumps[np.flatnonzero(following[:-1] != observations[1:]) // following[0].size] = True
+    return jumps
+
+
+def _require_in_order(columns: Columns, stops: Array) -> None:
+    backwards = np.setdiff1d(np.flatnonzero(np.diff(columns["step"]) <= 0) + 1, stops)
+    for row in columns["row"][backwards][:1]:
+        raise BadInput(
+            f"the step in row {row + 1} does not follow the one before in its episode. Sort the rows, drop repeated "
+            "ones, and give each episode its own episode_id."
+        )

@@ -1,0 +1,1 @@
+"""Exporting users' models as ONNX policies."""

@@ -1,0 +1,155 @@
+"""Exporting a Stable-Baselines3 model, with its normaliser and its scaling of actions."""
+
+import warnings
+from collections.abc import Mapping
+from copy import deepcopy
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from spar.arrays import Array
+from spar.errors import BadInput
+from spar.training.export.module import Observations, export
+
+_EXAMPLES = 64
+
+
+def export_sb3(model: Any, path: str | PathLike[str], *, normaliser: Any = None, observation_space: Any = None) -> Path:
+    """What `model.predict(observation, deterministic=True)` does, on raw observations.
+
+    `normaliser` is its `VecNormalize`, which a model that was loaded from a file does not bring along. False says
+    that it had none.
+    `observation_space` is the simulator's, for images whose channels come last there.
+    """
+    normaliser = model.get_vec_normalize_env() if normaliser is None else normaliser
+    if normaliser is None and _was_normalised(model):
+        raise BadInput("This model was trained with VecNormalize. Pass that as `normaliser`, or False if not.")
+    if hasattr(model.policy, "lstm_actor") or not isinstance(model.action_space, spaces.Box | spaces.Discrete):
+        raise BadInput("export_sb3 takes a model with no recurrent state, and a Box or Discrete action.")
+    normaliser = normaliser if normaliser and normaliser.norm_obs else None
+    space = deepcopy(observation_space or (normaliser or model).observation_space)
+    space.seed(0)
+    samples = [space.sample() for _ in range(_EXAMPLES)]
+    batch: Any
+    if isinstance(space, spaces.Dict):
+        batch = {
+            name: _spread(np.array([sample[name] for sample in samples]), normaliser, name) for name in sorted(space)
+        }
+    else:
+        batch = _spread(np.array(samples), normaliser, None)
+
+    def original(batch: Observations) -> Array:
+        return np.asarray(
+            model.predict(normaliser.normalize_obs(batch) if normaliser else batch, deterministic=True)[0]
+        )
+
+    network = _Deterministic(model, normaliser)
+    training = model.policy.training
+    try:
+        return export(network, batch, Path(path), "logits" if network.scores else "action", original)
+    finally:
+        model.policy.set_training_mode(training)
+
+
+def _was_normalised(model: Any) -> bool:
+    """An off-policy model keeps an "original" observation either way: with no normaliser, the one before the last.
+
+    So for one from a file, all there is to go by is whether its last observation could have followed that one.
+    """
+    original, last = model._last_original_obs, model._last_obs
+    if original is None or not hasattr(model, "replay_buffer"):
+        return original is not None
+    if last is not None and model.get_env() is not None:
+        return False
+    named = isinstance(model.observation_space, spaces.Dict)
+    parts = model.observation_space.items() if named else [(None, model.observation_space)]
+    for name, space in parts if last is not None else ():
+        seen, raw = (np.asarray(rows[name] if named else rows) for rows in (last, original))
+        if seen.dtype != raw.dtype or (_within(raw, space) and not _within(seen, space)):
+            return True
+        magnified = (np.abs(seen) > 0.3) & (np.abs(seen) > 4 * np.abs(raw)) & (seen.dtype == np.float32)
+        if magnified.sum() >= max(2, 0.4 * seen.size) and not _just_reset(model):
+            return True
+    warnings.warn(
+        "This model's file shows no sign of VecNormalize, but cannot rule it out. It is exported without. "
+        "Pass its `normaliser`, or normaliser=False if it had none.",
+        stacklevel=3,
+    )
+    return False
+
+
+def _just_reset(model: Any) -> bool:
+    lengths = [episode["l"] for episode in model.ep_info_buffer or ()]
+    return bool(lengths) and (sum(lengths) == model.num_timesteps or model.num_timesteps % max(lengths) == 0)
+
+
+def _within(rows: Array, space: Any) -> bool:
+    return not isinstance(space, spaces.Box) or bool(((rows >= space.low) & (rows <= space.high)).all())
+
+
+def _moments(normaliser: Any, name: str | None) -> tuple[Array, Array] | None:
+    moments = normaliser and (normaliser.obs_rms if name is None else normaliser.obs_rms.get(name))
+    return (moments.mean, np.sqrt(moments.var + normaliser.epsilon)) if moments else None
+
+
+def _spread(samples: Array, normaliser: Any, name: str | None) -> Array:
+    """With as many like those that it has seen, and as many far enough out to saturate it."""
+    if samples.dtype.kind != "f":
+        return np.concatenate([samples] * 3)
+    mean, deviation = _moments(normaliser, name) or (0, 1)
+    noise = np.random.default_rng(0).normal(size=samples.shape)
+    return np.concatenate(
+        [np.clip(samples, -100, 100), mean + deviation * noise, mean + 20 * deviation * noise], dtype=np.float32
+    )
+
+
+class _Deterministic(nn.Module):
+    """The plain chain of layers, with no distribution in it, so that the trainer can lift the graph."""
+
+    def __init__(self, model: Any, normaliser: Any) -> None:
+        super().__init__()
+        self.policy, self._normaliser, self._actions = model.policy, normaliser, model.action_space
+        self._space = model.observation_space
+        self.scores = isinstance(self._actions, spaces.Discrete)
+
+    def forward(self, observation: Any) -> Tensor:
+        if isinstance(observation, Mapping):
+            observation = {name: self._prepared(part, name) for name, part in observation.items()}
+        else:
+            observation = self._prepared(observation, None)
+        outputs: Tensor = self._outputs(observation)
+        if self.scores:
+            return outputs
+        low, high, outputs = self._actions.low, self._actions.high, outputs.reshape(-1, *self._actions.shape)
+        if self.policy.squash_output:
+            return outputs * self._constant((high - low) / 2) + self._constant((high + low) / 2)
+        return outputs.maximum(self._constant(low)).minimum(self._constant(high))
+
+    def _outputs(self, observation: Any) -> Any:
+        policy = self.policy
+        if hasattr(policy, "mlp_extractor"):  # PPO, A2C and their kin
+            features = policy.extract_features(observation)
+            latent = policy.mlp_extractor.forward_actor(features if policy.share_features_extractor else features[0])
+            outputs = policy.action_net(latent)
+            return outputs.tanh() if policy.squash_output else outputs
+        if hasattr(actor := getattr(policy, "actor", None), "latent_pi"):  # SAC and TQC
+            outputs = actor.mu(actor.latent_pi(actor.extract_features(observation, actor.features_extractor)))  # type: ignore[union-attr]
+            return outputs.tanh()
+        if hasattr(policy, "quantile_net"):
+            return policy.quantile_net(observation).mean(dim=1)
+        return policy.q_net(observation) if self.scores else policy._predict(observation, deterministic=True)
+
+    def _prepared(self, part: Tensor, name: str | None) -> Tensor:
+        if moments := _moments(self._normaliser, name):
+            limit = self._normaliser.clip_obs
+            part = ((part - self._constant(moments[0])) / self._constant(moments[1])).clamp(-limit, limit)
+        wanted = (self._space if name is None else self._space[name]).shape
+        return part.permute(0, 3, 1, 2) if part.ndim == 4 and part.shape[1:] != wanted else part
+
+    def _constant(self, values: Array) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.policy.device)

@@ -1,0 +1,1 @@
+"""The actor, the critics and their optimiser."""

@@ -1,0 +1,1 @@
+"""Converting between ONNX graphs and trainable networks."""
