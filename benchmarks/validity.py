@@ -106,7 +106,7 @@ def tied_in_live_traffic(count: int, rng: np.random.Generator) -> Rates:
                     previous_reward=(ends * wins[keys]).astype(float).tolist(),
                     end=["terminated" if end else None for end in ends],
                 )
-            log = Log.of(list(reader.poll()), Spaces(observation_shape=(1,), action_shape=(1,)), terms)
+            log = Log.of(list(reader.poll()), spec, terms)
             runs.append(own_outcomes(log, terms.task))
         writer.close()
     return rates(claim_of(terms.task, 0.7, "canary"), np.array(runs), first_to_finish(np.array(runs)))

@@ -96,7 +96,7 @@ def live_pilot(claim: Claim, policy: Policy, workspace: Workspace) -> Pilot:
         raise Refused(f"A plan needs {FEWEST_EPISODES} live episodes of the incumbent, and has {len(recent.episodes)}.")
     times = [episode.ended_at for episode in recent.episodes]
     pace = (max(times) - min(times)) / (len(times) - 1)
-    log = Log.of(recent.episodes, policy.spec.spaces, claim.terms)
+    log = Log.of(recent.episodes, policy.spec, claim.terms)
     if claim.canary_share:
         return Pilot(claim, own_outcomes(log, claim.terms.task), pace / claim.canary_share)
     require_propensities(workspace.policy(incumbent))

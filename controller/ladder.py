@@ -62,15 +62,11 @@ def trusted_share(
     """About the largest share whose actions stay within `radius` of the current ones. The result is checked."""
     if current.spec.states:
         raise Refused("A trust region cannot be sized for a recurrent policy. Approve it with --switch polyak or hard.")
-    before, _ = Runner(current).distribution(observations)
+    before, _ = (runner := Runner(current)).distribution(observations)
 
     def within(tau: float) -> bool:
         after, faults = Runner(mix(tau)).distribution(observations)
-        if current.spec.output_kind == "action":
-            distance = np.linalg.norm((after.mode() - before.mode()).reshape(len(observations), -1), axis=1).max()
-        else:
-            distance = np.mean(after.mode() != before.mode())
-        return bool(distance <= radius and not faults.any())
+        return runner.actions.distance(after.mode(), before.mode()) <= radius and not faults.any()
 
     if within(1):
         return 1

@@ -1,6 +1,8 @@
 """Every message meant for a user travels in one of these."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 
@@ -28,6 +30,15 @@ class SimulatorFault(SparError):
     """The simulator crashed, hung or returned nonsense, so nothing can be concluded."""
 
     exit_code = 3
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Names the file in any `BadInput` that is raised inside."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{subject}: {error}") from None
 
 
 def require_extra(module: str, extra: str, otherwise: str = "") -> None:

@@ -10,12 +10,12 @@ import numpy as np
 from spar.data.loading import read_dataset, write_d4rl
 from spar.episodes import Episode
 from spar.errors import SimulatorFault
+from spar.policy.actions import action_space
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy, Spaces
 from spar.simulation import seeds
 from spar.simulation.rollouts import Player, Simulators
 from spar.training.config import Config
-from spar.training.networks.actor import action_scale
 from spar.training.replay import Replay
 from spar.workspace import Workspace
 
@@ -23,9 +23,8 @@ log = logging.getLogger(__name__)
 
 
 def noisy(policy: Policy, noise: float) -> Runner:
-    if policy.spec.spaces.n_actions:
-        return Runner(policy.exploring("epsilon_greedy", noise))
-    return Runner(policy.exploring("gaussian", noise * float(action_scale(policy).mean())))
+    space = action_space(policy.spec.spaces, policy.spec.output_kind)
+    return Runner(policy.exploring(space.explorations[0], noise * float(space.scale.mean())))
 
 
 class Feed:

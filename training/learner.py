@@ -32,7 +32,7 @@ class Phase(Enum):
 class Learner:
     def __init__(self, actor: Actor, replay: Replay, config: Config, seed: int = 0) -> None:
         self.updates = 0
-        self.critics = Critics(*replay.observation_moments(), actor.scale, actor.discrete, config)
+        self.critics = Critics(*replay.observation_moments(), actor, config)
         self.objective = OBJECTIVES[config.objective](actor, config)
         self._replay, self._config, self._coin = replay, config, random.Random(seed)
         unit = replay.typical_reward() if config.normalise_rewards else 1.0
@@ -109,7 +109,7 @@ class Learner:
                 self._actor_adam.descend(
                     ((self.actor(observations[turn]) - anchors[turn]) / self.actor.scale).square().mean()
                 )
-            elif turn in actor_turns and phase is Phase.PRETRAIN and self.actor.discrete:
+            elif turn in actor_turns and phase is Phase.PRETRAIN and not self.actor.head.follows_critics:
                 self._actor_adam.descend(advantage_weighted_loss(networks, observations[turn], actions[turn]))
             elif turn in actor_turns:
                 self._actor_adam.descend(objective.actor_loss(networks, observations[turn], anchors[turn], weight))

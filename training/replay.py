@@ -11,6 +11,7 @@ from torch import Tensor
 
 from spar.arrays import Array
 from spar.episodes import Episode
+from spar.policy.actions import action_space
 from spar.policy.spec import Spaces
 from spar.training.config import Config
 from spar.training.networks.actor import CPU
@@ -32,10 +33,9 @@ class Replay:
     """Both levels are rings in one tensor on the device, and sampling never reads a value on the host."""
 
     def __init__(self, spaces: Spaces, config: Config, megabytes: float, device: torch.device = CPU) -> None:
-        self._n_actions, self._config, self.device = spaces.n_actions, config, device
+        self._space, self._config, self.device = action_space(spaces), config, device
         self.observation_size = int(np.prod(spaces.observation_shape))
-        action_size = spaces.n_actions or int(np.prod(spaces.action_shape))
-        self._widths = [self.observation_size, action_size, 1, 1, self.observation_size]
+        self._widths = [self.observation_size, len(self._space.scale), 1, 1, self.observation_size]
         rows = max(2, int(megabytes * 2**20 / (4 * sum(self._widths))))
         recent = min(RECENT_STEPS, rows // 2)
         self._capacities, self._added = (min(MOST_STEPS, rows - recent), recent), [0, 0]
@@ -105,9 +105,7 @@ class Replay:
         padded = np.concatenate([episode.rewards[:usable], np.zeros(n_step)])
         rewards = np.sum([discount**k * padded[k : k + usable] for k in range(n_step)], axis=0)
         discounts = discount ** (ends - starts) * ~((ends == steps) & episode.terminated)
-        actions = episode.actions.reshape(steps, -1)[:usable]
-        if self._n_actions:
-            actions = actions == np.arange(self._n_actions)
+        actions = self._space.encode(episode.actions)[:usable]
         with np.errstate(over="ignore"):
             rows = np.column_stack([states[:usable], actions, rewards, discounts, states[ends]]).astype(np.float32)
         sound = np.isfinite(rows).all(axis=1)

@@ -23,10 +23,11 @@ from spar.training.devices import configure_torch
 from spar.training.feed import Feed, noisy
 from spar.training.learner import Learner, Phase
 from spar.training.networks.actor import Actor, ExportMismatch
+from spar.training.networks.heads import head_for
 from spar.training.networks.resets import ESCALATION, KEEPS_ITS_VALUES, apply_reset
 from spar.training.onnx.initial_graph import beyond_the_data
 from spar.training.replay import RECENT_STEPS, Replay
-from spar.training.warm_start import require_trainable, warm_start
+from spar.training.warm_start import warm_start
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class Trainer:
         self._config, self._device = Config.of(self._settings), configure_torch(self._settings)
         incumbent = (state := workspace.ledger.state()).incumbent
         policy = workspace.policy(incumbent.number)
-        require_trainable(policy)
+        head_for(policy.spec, self._device)  # refuses a policy that cannot be trained
         self._replay = Replay(policy.spec.spaces, self._config, self._settings.replay_megabytes, self._device)
         self.feed = Feed(workspace, policy.spec.spaces, self._replay, self._config)
         self.feed.poll()

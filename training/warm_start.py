@@ -18,11 +18,6 @@ DISTILLATION_UPDATES = 10_000
 _DISTILLATION_CELLS = 2**22
 
 
-def require_trainable(policy: Policy) -> None:
-    if policy.spec.output_kind == "index" and policy.spec.spaces.n_actions is None:
-        raise BadInput("The trainer needs the number of actions: give task.env, or a policy that outputs logits.")
-
-
 def warm_start(policy: Policy, replay: Replay, hidden_size: int) -> tuple[Policy, str]:
     """A policy whose graph can be trained, and how it was come by."""
     try:
@@ -42,9 +37,7 @@ def _distilled(teacher: Policy, replay: Replay, hidden_size: int) -> tuple[Polic
     actor = Actor(student.exploring(spec.exploration, spec.exploration_scale) if spec.exploration_scale else student)
     observations = replay.observations(max(1024, min(100_000, _DISTILLATION_CELLS // replay.observation_size)))
     distribution, faults = Runner(teacher).distribution(observations.reshape(-1, *spaces.observation_shape))
-    actions = distribution.mode().reshape(len(observations), -1)
-    if spaces.n_actions:
-        actions = actions == np.arange(spaces.n_actions)
+    actions = actor.space.encode(distribution.mode())
     if faults.all():
         raise BadInput("The incumbent gives no finite action on any observation in replay.")
     inputs, targets = (torch.tensor(part[~faults], dtype=torch.float32) for part in (observations, actions))

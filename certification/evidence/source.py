@@ -121,7 +121,7 @@ class OffPolicy:
             recent.update()
             full = recent.steps >= budget and len(recent.episodes) >= FEWEST_EPISODES
             if full or len(recent.episodes) >= max(wanted, FEWEST_LOGGED_EPISODES):
-                log = Log.of(recent.episodes, candidate.spec.spaces, claim.terms)
+                log = Log.of(recent.episodes, candidate.spec, claim.terms)
                 best, pilot = evaluator.prepare(claim, log)
                 require_in_range(own_outcomes(log, claim.terms.task), claim.terms.task, "a recent live episode")
                 if evaluator.candidate.overrun:
@@ -145,7 +145,7 @@ class OffPolicy:
         if claim.margin:
             earlier = RecentEpisodes(self._workspace, self._workspace.settings.gate.screening_steps)
             earlier.update(until=trial.started_at)
-            evaluator.fit(Log.of(earlier.episodes, policy.spec.spaces, claim.terms))
+            evaluator.fit(Log.of(earlier.episodes, policy.spec, claim.terms))
         logs = _fresh(self._workspace, policy, trial, None)
         yield from _after(recorded, (evaluator.outcomes(log, claim.margin) for log in logs))
 
@@ -198,7 +198,7 @@ def _after(recorded: Array, batches: Iterable[Array]) -> Batches:
 
 def _fresh(workspace: Workspace, policy: Policy, trial: Trial, version: int | None) -> Generator[Log, None, None]:
     """Episodes that began after the risk was spent: nothing that trained or screened the policy is among them."""
-    spaces, terms = policy.spec.spaces, workspace.settings.terms
+    spec, terms = policy.spec, workspace.settings.terms
     since = trial.started_at + workspace.shared * workspace.settings.storage.lag_seconds  # clocks differ
     reader = workspace.reader(since=since, horizon=terms.task.horizon, version=version, in_start_order=True)
     while True:
@@ -206,9 +206,9 @@ def _fresh(workspace: Workspace, policy: Policy, trial: Trial, version: int | No
         for episode in reader.poll():
             episodes.append(episode)
             if (steps := steps + len(episode)) > 20_000:
-                yield Log.of(episodes, spaces, terms)
+                yield Log.of(episodes, spec, terms)
                 episodes, steps = [], 0
-        yield Log.of(episodes, spaces, terms)
+        yield Log.of(episodes, spec, terms)
         time.sleep(_WAIT_SECONDS)
 
 

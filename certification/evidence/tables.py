@@ -15,7 +15,9 @@ from spar.data.loading import Dataset, format_of, read_dataset
 from spar.data.parts import column_order
 from spar.data.steps import FLAGS, LABELS, NAMES, unread
 from spar.data.tables import Table, read_table
-from spar.errors import BadInput
+from spar.errors import BadInput, about
+from spar.policy.actions import action_space
+from spar.policy.actions.base import ActionSpace
 from spar.policy.spec import Spec
 from spar.task import Requirements, Terms
 
@@ -54,14 +56,17 @@ def read_log(
     firsts = np.cumsum(lengths) - lengths
     rows = found.columns["row"][kept := np.arange(lengths.sum()) + np.repeat(found.starts - firsts, lengths)]
     bad, contexts = _marks(table, terms.requirements)
-    log_probs = _log_probs(table, discrete=spec.output_kind != "action")
+    space, actions = action_space(spec.spaces, spec.output_kind), table.arrays("action", spec.spaces.action_shape)
+    propensities = [table.numbers(role) if role in table.columns else None for role in ("probability", "log_prob")]
+    with about(path):
+        actions, log_probs = space.validated(actions), space.read_log_probs(*propensities)
     _tell(path, [*found.notes, *unread(table.unread)], found.complete)
     return Log(
         _observations(table, spec, ordered)[rows],
-        _actions(table, spec)[rows],
+        actions[rows],
         found.columns["reward"][kept],
         log_probs[rows],
-        _masks(table, spec)[rows],
+        _masks(table, space, actions)[rows],
         lengths=lengths,
         complete=found.complete,
         faulted=np.zeros(len(lengths), bool),
@@ -77,10 +82,8 @@ def _episodes_in(table: Table, horizon: int | None) -> Cut:
     columns |= {role: table.numbers(role) != 0 for role in FLAGS if role in table.columns}
     if "step" in table.columns:
         columns["step"] = table.numbers("step")
-    try:
+    with about(table.path):
         return cut({"episode_id": np.arange(len(table))} | columns, horizon)
-    except BadInput as error:
-        raise BadInput(f"{table.path}: {error}") from None
 
 
 def _observations(table: Table, spec: Spec, ordered: bool) -> Array:
@@ -101,14 +104,12 @@ def _log_of(path: Path, dataset: Dataset, spec: Spec, terms: Terms) -> Log:
     log_probs = [episode.log_probs for episode in dataset.episodes if episode.log_probs is not None]
     if not log_probs:
         raise BadInput(f"{path} has no propensities, and importance sampling needs them.")
-    if spec.output_kind == "action":
-        raise BadInput(f"{path} does not say in what units its densities are. Write it as a table with `log_prob`.")
-    if (np.concatenate(log_probs) > 0).any():
-        raise BadInput(f"{path} has a probability over 1.")
+    with about(path):  # such a file does not say in what units a density is, so only its probabilities count
+        action_space(spec.spaces, spec.output_kind).read_log_probs(np.exp(np.concatenate(log_probs)), None)
     if terms.requirements.bad_event not in (None, "terminated") or terms.requirements.context_floors:
         raise BadInput(f"{path} has no place for the bad event or the contexts. Write it as a table.")
     _tell(path, dataset.notes, np.array([episode.complete for episode in dataset.episodes]))
-    return Log.of(dataset.episodes, spec.spaces, terms)
+    return Log.of(dataset.episodes, spec, terms)
 
 
 def _requirement_columns(requirements: Requirements) -> list[str]:
@@ -122,39 +123,10 @@ def _marks(table: Table, requirements: Requirements) -> tuple[Array, Array]:
     return bad, np.array(outcomes.context_numbers(table.labels("context"), requirements))
 
 
-def _actions(table: Table, spec: Spec) -> Array:
-    if spec.output_kind == "action":
-        return table.arrays("action", spec.spaces.action_shape)
-    actions, n_actions = table.numbers("action"), spec.spaces.n_actions or 2**31
-    for row in np.flatnonzero((actions != np.round(actions)) | (actions < 0) | (actions >= n_actions))[:1]:
-        raise BadInput(f"{table.path}: action in row {row + 1} must be a whole number from 0 to {n_actions - 1}.")
-    return actions.astype(np.int64)
-
-
-def _masks(table: Table, spec: Spec) -> Array:
-    if "action_mask" not in table.columns or not spec.spaces.n_actions:
+def _masks(table: Table, space: ActionSpace, actions: Array) -> Array:
+    if "action_mask" not in table.columns or not space.mask_size:
         return np.ones((len(table), 0), bool)
-    masks = table.arrays("action_mask", (spec.spaces.n_actions,)) != 0
-    for row in np.flatnonzero(~masks[np.arange(len(masks)), _actions(table, spec)])[:1]:
+    masks = table.arrays("action_mask", (space.mask_size,)) != 0
+    for row in np.flatnonzero((space.encode(actions) & ~masks).any(axis=1))[:1]:
         raise BadInput(f"{table.path}: action_mask in row {row + 1} does not allow the action that was taken.")
     return np.asarray(masks)
-
-
-def _log_probs(table: Table, discrete: bool) -> Array:
-    def refuse(name: str, wrong: Array, demand: str) -> None:
-        for row in np.flatnonzero(wrong)[:1]:
-            raise BadInput(f"{table.path}: {name} in row {row + 1} must be {demand}.")
-
-    logs = table.numbers("log_prob") if "log_prob" in table.columns else None
-    if discrete and logs is not None:
-        refuse("log_prob", logs > 0, "at most 0: it is the natural logarithm of a probability")
-    if discrete and "probability" in table.columns:
-        chances = table.numbers("probability")
-        refuse("probability", (chances <= 0) | (chances > 1), "over 0 and at most 1")
-        if logs is not None:
-            refuse("log_prob", np.abs(logs - np.log(chances)) > 0.01, "the natural logarithm of probability")
-        return np.asarray(np.log(chances))
-    if logs is None:
-        column = "`probability` or `log_prob`" if discrete else "`log_prob`, the logarithm of the action's density"
-        raise BadInput(f"{table.path} has no propensities, and importance sampling needs them: add {column}.")
-    return logs

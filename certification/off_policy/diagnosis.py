@@ -11,22 +11,21 @@ from spar.certification.stats.bounds import Betting, MeanTest
 from spar.certification.stats.projection import episodes_to_pass
 from spar.claims import Claim
 from spar.errors import BadInput, Refused
-from spar.policy.runner import action_limits
 
 _SURELY = 1e-9
 
 
 class Diagnosis:
     def __init__(self, evaluator: Evaluator, log: Log) -> None:
-        self._log, self._discrete, self._spaces = log, evaluator.discrete, evaluator.candidate.spec.spaces
+        self._log, self._space = log, evaluator.candidate.actions
         self._log_ratios = np.concatenate([np.zeros(0), *(evaluator.log_ratios(part)[0] for part in log.parts())])
         self._ratios = np.exp(np.minimum(self._log_ratios, 100))
 
     def check_propensities(self) -> None:
         """With true propensities the ratios average 1 where there is support, and less where there is none."""
         ratios = self._ratios
-        if not self._discrete and len(ratios):
-            self._require_unclipped()
+        if len(ratios):
+            self._space.check_logged(self._log.actions)
         too_heavy = MeanTest(Betting(0.1), np.ones(1), _SURELY)
         for part in np.array_split(ratios, len(ratios) // 4096 + 1):
             too_heavy.add(part[:, None])
@@ -36,28 +35,8 @@ class Diagnosis:
                 "and true ones average at most 1."
             )
 
-    def _require_unclipped(self) -> None:
-        """Actions that pile up on one value have no density there, so only the candidate's own limits may do that."""
-        actions = self._log.actions.reshape(len(self._ratios), -1).astype(np.float32)
-        limits = (limit.ravel() for limit in action_limits(self._spaces, actions.dtype))
-        for extremes, own in zip((actions.min(axis=0), actions.max(axis=0)), limits, strict=True):
-            piled = ((actions == extremes).sum(axis=0) > max(5, len(actions) / 100)) & (extremes != own)
-            for value in extremes[piled][:1]:
-                raise BadInput(
-                    f"The logged actions were clipped at {value:.9g}, which is no limit of the candidate's. Log each "
-                    "action as it was sampled, or give the candidate the same limits."
-                )
-
     def check_support(self) -> None:
-        log, ratios = self._log, self._ratios
-        if self._discrete:
-            rarest = math.exp(np.nanmin(log.log_probs, initial=0))
-            # A ratio's variance is at most 1 / rarest, so this is five standard errors.
-            lacking = ratios.mean() < 1 - 5 / math.sqrt(len(ratios) * rarest) - 1e-6
-            lacking |= ((log.log_probs == 0) & (ratios < 1 - 1e-6)).any()
-        else:
-            lacking = not ratios.any()
-        if lacking:
+        if self._space.lacks_support(self._ratios, self._log.log_probs):
             raise Refused(
                 "The logging policy gives some of the candidate's actions no support: it never takes them, so "
                 "the logs cannot say what they earn. Log with exploration that covers them."
@@ -69,10 +48,7 @@ class Diagnosis:
         The second moment of the weights, which divides the effective sample size, grows by a factor each step.
         """
         steps = float(self._log.lengths.mean())
-        if self._discrete:
-            growth = math.log(max(float(np.mean(self._ratios**2)), 1))
-        else:  # for Gaussians the same quantity is twice the divergence, which a sample measures far better
-            growth = -2 * float(np.mean(np.maximum(self._log_ratios, -100)))
+        growth = self._space.weight_growth(self._log_ratios)
         room = math.log(max(budget / -math.log(claim.delta), 1))
         if steps <= 1 or growth * steps <= room or episodes_to_pass(claim, pilot) <= budget:
             return None

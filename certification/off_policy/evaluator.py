@@ -9,7 +9,7 @@ from spar.arrays import Array
 from spar.certification.off_policy.finite import LARGEST_OBSERVATION, never_faults
 from spar.certification.off_policy.log import Log
 from spar.certification.off_policy.return_bounds import ReturnBounds, return_bounds
-from spar.certification.off_policy.values import MODELLED_STEPS, ValueModel, expectation_points
+from spar.certification.off_policy.values import MODELLED_STEPS, ValueModel
 from spar.certification.outcomes import NOTHING, Ending
 from spar.certification.stats.projection import episodes_to_pass
 from spar.claims import Claim
@@ -41,16 +41,10 @@ class Evaluator:
         """The doubly robust estimator needs `logging`, for the propensities of the actions not taken."""
         self.candidate = candidate = Runner(policy, interrupt=interrupt)
         self._per_decision = never_faults(policy)
-        self.discrete = candidate.spec.output_kind != "action"
         if candidate.spec.samples:
             raise Refused(f"The policy cannot be certified from logs: {SAMPLES}. Use a simulator or a canary.")
-        if not self.discrete and not candidate.explores:
-            raise Refused(
-                "A policy with continuous actions and no exploration has no density to weight by. "
-                "Give it Gaussian exploration, or certify it in a simulator."
-            )
+        candidate.actions.require_propensities(candidate.explores)
         self._task, self._logging = task, logging
-        self._n_actions = candidate.spec.spaces.n_actions
         self._model: ValueModel | None = None
         self._rng = np.random.default_rng([2, 0])  # fixed, so that running again is no second try
 
@@ -80,13 +74,11 @@ class Evaluator:
         return (claims[best], pilots[best]) if best else plain
 
     def fit(self, earlier: Log) -> None:
-        log = _latest(earlier)
-        if len(log.rewards) and (self._n_actions or not self.discrete):
+        log, actions = _latest(earlier), self.candidate.actions
+        if len(log.rewards) and actions.n_values:
             gains = np.concatenate([np.diff(self._return_bounds(part).least)[part.taken] for part in log.parts()])
             distribution, _ = log.under(self.candidate)
-            self._model = ValueModel(
-                log, gains, expectation_points(distribution, self._n_actions, self._rng), self._n_actions
-            )
+            self._model = ValueModel(log, gains, actions.expectation_points(distribution, self._rng), actions)
 
     def outcomes(self, log: Log, margin: float) -> Array:
         return np.concatenate([NOTHING, *self.batches(log, margin)])
@@ -148,7 +140,7 @@ class Evaluator:
             episodes, rows = log.taken[:, step], np.flatnonzero(log.step_numbers == step)
             observations = log.observations[rows]
             distribution, _ = log.under(self.candidate, rows)
-            points, chances = expectation_points(distribution, self._n_actions, self._rng)
+            points, chances = self.candidate.actions.expectation_points(distribution, self._rng)
             actions = np.concatenate([points, log.actions[None, rows]])
             ours = np.array([distribution.log_prob(action) for action in actions])
             theirs = self._logging_log_probs(log, rows, log.versions[episodes], actions)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from spar.arrays import Array
+from spar.policy.actions import action_space
 from spar.policy.cost import safe_batch_size
 from spar.policy.editing import attributes_of, constants_of
 from spar.policy.spec import Policy
@@ -27,7 +28,11 @@ _NOT_GROWING = frozenset(
 def never_faults(policy: Policy) -> bool:
     """For observations up to `LARGEST_OBSERVATION`. False means only that it could not be shown."""
     spec, model = policy.spec, onnx.load_from_string(policy.graph)
-    if spec.output_kind == "index" or spec.states or not safe_batch_size(policy.graph):
+    if (
+        not action_space(spec.spaces, spec.output_kind).finite_is_usable
+        or spec.states
+        or not safe_batch_size(policy.graph)
+    ):
         return False
     if any(port.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for port in model.graph.input):
         return False

@@ -9,9 +9,10 @@ import numpy as np
 from spar.arrays import Array
 from spar.certification import outcomes
 from spar.episodes import Episode
-from spar.policy.distributions import Distribution
+from spar.policy.actions import action_space
+from spar.policy.actions.base import Distribution
 from spar.policy.runner import Runner
-from spar.policy.spec import Spaces
+from spar.policy.spec import Spec
 from spar.task import Terms
 
 _STEP_COLUMNS = ("observations", "actions", "rewards", "log_probs", "masks")
@@ -37,19 +38,20 @@ class Log:
     versions: Array
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode], spaces: Spaces, terms: Terms) -> "Log":
+    def of(cls, episodes: Sequence[Episode], spec: Spec, terms: Terms) -> "Log":
         def steps(name: str, *shape: int) -> Array:
             parts = [getattr(episode, name)[: terms.task.horizon].reshape(-1, *shape) for episode in episodes]
             return np.concatenate([np.zeros((0, *shape)), *parts])
 
+        space = action_space((spaces := spec.spaces), spec.output_kind)
         actions = steps("actions", *spaces.action_shape)
         masks = np.ones((len(actions), 0), bool)
-        if spaces.n_actions and any(episode.masks is not None for episode in episodes):
-            given = [np.ones((len(e), spaces.n_actions), bool) if e.masks is None else e.masks for e in episodes]
+        if space.mask_size and any(episode.masks is not None for episode in episodes):
+            given = [np.ones((len(e), space.mask_size), bool) if e.masks is None else e.masks for e in episodes]
             masks = np.concatenate([mask[: terms.task.horizon] for mask in given])
         return cls(
             steps("observations", *spaces.observation_shape),
-            actions.astype(np.int64 if spaces.n_actions else np.float64),
+            actions.astype(space.dtype),
             steps("rewards"),
             steps("log_probs"),
             masks,

@@ -4,33 +4,20 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.certification.off_policy.log import Log
-from spar.policy.distributions import Distribution
+from spar.policy.actions.base import ActionSpace
 
 MODELLED_STEPS = 32
 """Later steps get no model: by then the weights say little anyway."""
 _WAVES = 64
-_SAMPLED_ACTIONS = 16
 _FEWEST_ROWS = 20
-
-
-def expectation_points(
-    distribution: Distribution, n_actions: int | None, rng: np.random.Generator
-) -> tuple[Array, Array]:
-    """Actions [points, rows, ...] and weights [points, rows] whose weighted sum is an unbiased expectation."""
-    rows = len(distribution.mode())
-    if n_actions:
-        actions = np.repeat(np.arange(n_actions)[:, None], rows, axis=1)
-        return actions, np.exp([distribution.log_prob(action) for action in actions])
-    actions = np.array([distribution.sample(rng) for _ in range(_SAMPLED_ACTIONS)])
-    return actions, np.full(actions.shape[:2], 1 / _SAMPLED_ACTIONS)
 
 
 class ValueModel:
     """What the candidate still stands to secure after an action: ridge regression on random features, by step."""
 
-    def __init__(self, log: Log, gains: Array, points: tuple[Array, Array], n_actions: int | None) -> None:
+    def __init__(self, log: Log, gains: Array, points: tuple[Array, Array], space: ActionSpace) -> None:
         """`gains` is what each logged step secured, and `points` are the candidate's at each of them."""
-        self._n_actions = n_actions
+        self._space = space
         inputs = self._inputs(log.observations, log.actions)
         self._mean, self._deviation = inputs.mean(axis=0), inputs.std(axis=0) + 1e-6
         rng, size = np.random.default_rng(0), inputs.shape[1]
@@ -51,28 +38,27 @@ class ValueModel:
         """[points, rows] for actions [points, rows, ...]. Never negative."""
         if step not in self._coefficients:
             return np.zeros(actions.shape[:2])
-        coefficients = self._coefficients[step]
-        if self._n_actions:
-            table = self._features(observations, actions[0]) @ coefficients
-            values = table[np.arange(len(observations)), actions]
-        else:
-            values = np.array([self._features(observations, action) @ coefficients[:, 0] for action in actions])
+        values, table = [], None
+        for action in actions:
+            if table is None or self._space.n_features:  # otherwise the features are the same for every action
+                table = self._features(observations, action) @ self._coefficients[step]
+            values.append(table[np.arange(len(table)), self._space.value_index(action)])
         return np.asarray(np.maximum(values, 0))
 
     def _fit(self, observations: Array, actions: Array, targets: Array) -> Array:
-        """One model of all rows. Each discrete action then gets its own correction of it."""
-        features = self._features(observations, actions)
+        """One model of all rows. Where there are several outputs, each then gets its own correction of it."""
+        features, index = self._features(observations, actions), self._space.value_index(actions)
         shared = _ridge(features, targets)
-        if not self._n_actions:
+        if self._space.n_values == 1:
             return shared[:, None]
         residuals = targets - features @ shared
         return np.column_stack(
-            [shared + _ridge(features[actions == a], residuals[actions == a]) for a in range(self._n_actions)]
+            [shared + _ridge(features[index == at], residuals[index == at]) for at in range(self._space.n_values)]
         )
 
     def _inputs(self, observations: Array, actions: Array) -> Array:
-        parts = [observations] if self._n_actions else [observations, actions]
-        return np.column_stack([part.reshape(len(part), -1) for part in parts]).astype(np.float64)
+        own = [self._space.encode(actions)] if self._space.n_features else []
+        return np.column_stack([observations.reshape(len(observations), -1), *own]).astype(np.float64)
 
     def _features(self, observations: Array, actions: Array) -> Array:
         z = (self._inputs(observations, actions) - self._mean) / self._deviation

@@ -167,9 +167,9 @@ class Registry:
             return
         tags = {"spar.version": str(version.number), "spar.digest": version.digest}
         run = self._client.create_run(self._experiment, tags=tags, run_name=f"version {version.number}").info
-        mirrored, spec = _Mirrored(run.run_id), self._workspace.policy(version.number).spec
+        mirrored, policy = _Mirrored(run.run_id), self._workspace.policy(version.number)
         if number := self._users_own(version):
-            acting = {} if needs_export(spec) else {_EXPLORATION: exploration_of(spec)}
+            acting = {} if needs_export(policy) else {_EXPLORATION: exploration_of(policy.spec)}
             self._tag(number, acting | _identity(state, version, run.run_id))
             mirrored.rows[number], mirrored.acting = "", number if acting else None
         else:

@@ -34,7 +34,7 @@ def observations_for(runner: Runner, given: Sequence[Any], cast: bool = True) ->
 
 def masks_for(runner: Runner, given: Sequence[Any], observations: Sequence[Any]) -> Array | None:
     """A mask may also come as a part of the observation."""
-    n_actions = runner.spec.spaces.n_actions
+    n_actions = runner.actions.mask_size
     if n_actions and runner.parts:
         given = [
             find_mask(row, {}, None) if mask is None else mask for mask, row in zip(given, observations, strict=True)

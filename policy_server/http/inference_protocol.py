@@ -121,12 +121,8 @@ def _number(model: str, version: str | None) -> int | None:
 def _output_types(runner: Runner) -> dict[str, np.dtype[Any]]:
     """The action comes first. It has the graph's own name, unless that output holds scores."""
     spec, ports = runner.spec, runner.graph.session.outputs
-    types: dict[str, np.dtype[Any]] = (
-        {"action": np.dtype(np.int64)} if spec.output_kind == "logits" else {spec.output: ports[spec.output].dtype}
-    )
-    if spec.exploration == "gaussian" and types[spec.output].itemsize < 4:  # float16 would round the action
-        types[spec.output] = np.dtype(np.float32)
-    types["episode_id"] = np.dtype(object)
+    name, dtype = runner.actions.served_output(spec.output, ports[spec.output].dtype, runner.explores)
+    types = {name: dtype, "episode_id": np.dtype(object)}
     if runner.explores:
         types["log_prob"] = np.dtype(np.float64)
     return types | {target: runner.graph.session.inputs[source].dtype for source, target in spec.states}

@@ -104,7 +104,7 @@ class Router:
         spaces, state = runners[0].spec.spaces, max(runner.graph.state_size for runner in runners)
         row = (
             math.prod(spaces.observation_shape) * (1 + len(spaces.observation_shape))
-            + 2 * (spaces.n_actions or 0)
+            + 2 * (runners[0].actions.mask_size or 0)
             + state
         )
         rows = MAX_ROWS if route.endswith(("/batch", "/infer")) else 1

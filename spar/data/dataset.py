@@ -9,6 +9,7 @@ from spar.arrays import Array
 from spar.data.parts import Layout, column_order
 from spar.episodes import Episode
 from spar.errors import BadInput
+from spar.policy.actions import action_space
 from spar.policy.spec import Spaces
 from spar.rounding import without_rounding
 from spar.task import Task
@@ -92,11 +93,7 @@ class Dataset:
         ):
             if np.prod(found) != np.prod(wanted):
                 raise BadInput(f"The data set's {name} have shape {list(found)}, and the task's {list(wanted)}.")
-        if (
-            spaces.n_actions
-            and not np.isin(np.concatenate([e.actions for e in self.episodes]), range(spaces.n_actions)).all()
-        ):
-            raise BadInput(f"The data set's actions must be whole numbers from 0 to {spaces.n_actions - 1}.")
+        action_space(spaces).validated(np.concatenate([episode.actions for episode in self.episodes]))
 
 
 def _reordered(episode: Episode, order: Array) -> Episode:

@@ -9,7 +9,7 @@ import numpy as np
 from spar.data import steps
 from spar.data.dataset import Dataset
 from spar.data.tables import read_table
-from spar.errors import BadInput
+from spar.errors import about
 
 
 def read(path: Path, horizon: int | None, mapping: Mapping[str, str]) -> Dataset:
@@ -24,8 +24,6 @@ def read(path: Path, horizon: int | None, mapping: Mapping[str, str]) -> Dataset
         columns["action"] = actions[:, 0].astype(np.int64)
     if horizon == 1 and not {"terminated", "done"} & columns.keys():  # a single decision has nothing after it
         columns["terminated"] = np.ones(len(table), bool)
-    try:
+    with about(path):
         dataset = steps.as_dataset(columns, horizon, "table")
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from None
     return replace(dataset, layout=table.layout("observation")).noting(*steps.unread(table.unread))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 from spar.arrays import Array
@@ -42,6 +43,15 @@ class Builder:
         output = output or f"{self._prefix}.{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, names, [output], **attributes))
         return output
+
+    def cast(self, x: str | np.generic, dtype: DTypeLike) -> str:
+        return self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def zero_if_finite(self, values: str, dtype: DTypeLike) -> str:
+        """If any value is not finite, the look-up is out of bounds, and the runtime raises an error that names it."""
+        total = self.cast(self.add("ReduceSum", self.add("Sub", values, values), keepdims=0), np.float32)
+        wrong = self.cast(self.add("IsNaN", total), np.int64)
+        return self.add("Gather", np.zeros(1, dtype), wrong, name="the_policy_gave_no_finite_action")
 
     def constant(self, value: Array | np.generic) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))

@@ -1,6 +1,7 @@
 """A policy as one ONNX graph that acts outside spar as it was certified: with its limits and its choice of action."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from spar.errors import BadInput
+from spar.policy.actions import action_space
 from spar.policy.editing import Builder, opset_of
-from spar.policy.runner import action_limits
 from spar.policy.sampling import bodies, draws_random_numbers
 from spar.policy.spec import Policy, Spec
 from spar.system.files import write_durably
@@ -50,10 +51,13 @@ def exploration_of(spec: Spec) -> str:
     return "none" if spec.exploration == "none" else f"{spec.exploration}:{spec.exploration_scale:g}"
 
 
-def needs_export(spec: Spec) -> bool:
-    """Whether the bare graph's output could differ from the action."""
-    limited = spec.spaces.low is not None or spec.spaces.high is not None
-    return limited or spec.output_kind == "logits" or spec.batching == "row_by_row" or spec.exploration != "none"
+def needs_export(policy: Policy) -> bool:
+    """Whether the bare graph could act otherwise than the policy that was certified."""
+    spec, model = policy.spec, onnx.load_from_string(policy.graph)
+    name, _ = action_space(spec.spaces, spec.output_kind).served_output(
+        spec.output, _output_type(model, spec.output), False
+    )
+    return bool(spec.spaces.low) or name != spec.output or spec.batching == "row_by_row" or spec.exploration != "none"
 
 
 def exported(policy: Policy) -> onnx.ModelProto:
@@ -63,20 +67,21 @@ def exported(policy: Policy) -> onnx.ModelProto:
         model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
     graph = model.graph
     ports = {port.name: port for port in graph.output}
-    dtype = _output_type(model, spec.output)
+    actions, dtype, new = (
+        action_space(spec.spaces, spec.output_kind),
+        _output_type(model, spec.output),
+        Builder("spar.export"),
+    )
+    name, served = actions.served_output(spec.output, dtype, explores=False)
     _drop_seeds(graph)
-    new, name = Builder("spar.export"), spec.output
-    if spec.output_kind == "index":
-        action = ports[name]
-    else:
-        _rename(graph, name, raw := "spar.raw_output")
-        if spec.output_kind == "action":
-            new.add("Cast", _limited(new, raw, spec, dtype), to=dtype, output=name)
-            action = helper.make_tensor_value_info(name, dtype, _batch(spec, *spec.spaces.action_shape))
-        else:
-            _rename(graph, "action", "spar.own_action")
-            new.add("Identity", _best(new, raw, spec, _mask(new, model, spec)), output="action")
-            action = helper.make_tensor_value_info("action", TensorProto.INT64, _batch(spec))
+    action = ports[spec.output]
+    if result := actions.export(new, raw := "spar.raw_output", dtype, partial(_mask, new, model, spec)):
+        _rename(graph, spec.output, raw)
+        _rename(graph, name, "spar.namesake")
+        shape = [*[-1] * (spec.batching != "unbatched"), *spec.spaces.action_shape]
+        new.add("Reshape", result, np.array(shape, np.int64), output=name)
+        sizes = ["batch" if size < 0 else size for size in shape]
+        action = helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(served), sizes)
     graph.node.extend(new.nodes)
     outputs = [action, *(ports[target] for _, target in spec.states if target != name)]
     graph.ClearField("output")
@@ -89,50 +94,17 @@ def exported(policy: Policy) -> onnx.ModelProto:
     return model
 
 
-def _output_type(model: onnx.ModelProto, name: str) -> int:
+def _output_type(model: onnx.ModelProto, name: str) -> np.dtype[Any]:
     def declared(graph: onnx.GraphProto) -> int:
         return int(next(port.type.tensor_type.elem_type for port in graph.output if port.name == name))
 
-    return declared(model.graph) or declared(onnx.shape_inference.infer_shapes(model).graph) or TensorProto.FLOAT
-
-
-def _batch(spec: Spec, *shape: int) -> list[Any]:
-    return [*shape] if spec.batching == "unbatched" else ["batch", *shape]
-
-
-def _limited(new: Builder, raw: str, spec: Spec, dtype: int) -> str:
-    """Only operators that mean the same in every opset are used, here and below."""
-    values, kind = _widened(new, raw, dtype)
-    action = new.add("Add", values, _zero_if_finite(new, values, kind))
-    low, high = action_limits(spec.spaces, helper.tensor_dtype_to_np_dtype(dtype))
-    return new.add("Min", new.add("Max", action, low.astype(kind)), high.astype(kind))
-
-
-def _best(new: Builder, raw: str, spec: Spec, mask: str) -> str:
-    allowed = new.add("Cast", mask, to=TensorProto.BOOL)
-    scores = new.add("Cast", raw, to=TensorProto.DOUBLE)
-    zero = _zero_if_finite(new, new.add("Where", allowed, scores, np.float64(0)), np.float64)
-    scores = new.add("Add", new.add("Where", allowed, scores, np.float64(-np.inf)), zero)
-    best = new.add("ArgMax", new.add("Reshape", scores, np.array([-1, spec.spaces.n_actions])), axis=1, keepdims=0)
-    return new.add("Gather", best, np.int64(0)) if spec.batching == "unbatched" else best
-
-
-def _widened(new: Builder, raw: str, dtype: int) -> tuple[str, type[np.floating[Any]]]:
-    return (
-        (raw, np.float64) if dtype == TensorProto.DOUBLE else (new.add("Cast", raw, to=TensorProto.FLOAT), np.float32)
-    )
-
-
-def _zero_if_finite(new: Builder, values: str, kind: type[np.floating[Any]]) -> str:
-    """Otherwise the look-up is out of bounds, and the runtime raises an error that names this node."""
-    total = new.add("ReduceSum", new.add("Sub", values, values), keepdims=0)
-    wrong = new.add("Cast", new.add("IsNaN", new.add("Cast", total, to=TensorProto.FLOAT)), to=TensorProto.INT64)
-    return new.add("Gather", np.zeros(1, kind), wrong, name="the_policy_gave_no_finite_action")
+    code = declared(model.graph) or declared(onnx.shape_inference.infer_shapes(model).graph) or TensorProto.FLOAT
+    return helper.tensor_dtype_to_np_dtype(code)
 
 
 def _mask(new: Builder, model: onnx.ModelProto, spec: Spec) -> str:
     """The graph's own mask input, or a new one that may be left out."""
-    graph, n_actions = model.graph, spec.spaces.n_actions or 1
+    graph, n_actions = model.graph, action_space(spec.spaces).mask_size or 0
     if spec.mask:
         return new.add("Reshape", spec.mask, np.array([-1, n_actions]))
     if MASK in (port.name for port in graph.input):  # a part of the observation

@@ -3,13 +3,13 @@
 import logging
 import math
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import onnx
 
 from spar.arrays import Array
 from spar.errors import BadInput, first_line
+from spar.policy.actions import action_space, kind_of_output
 from spar.policy.exported import certified_graph
 from spar.policy.graph import Graph, open_session
 from spar.policy.mapping import find_mapping, is_mask_name
@@ -22,7 +22,6 @@ from spar.settings import PolicySettings
 log = logging.getLogger(__name__)
 MAX_GRAPH_BYTES = 2**30
 SAMPLES = "it samples inside its graph, so its actions have no propensity"
-_EXPLORATIONS = {"action": ("gaussian",), "logits": ("epsilon_greedy", "softmax"), "index": ("epsilon_greedy",)}
 
 
 def read_graph(path: Path) -> bytes:
@@ -72,29 +71,26 @@ def make_policy(content: bytes, settings: PolicySettings, spaces: Spaces | None 
         session, mapping, shape, parts, only_shapes=mapping.samples
     ):
         mapping = mapping.replace(batching="row_by_row")
-    kind = _output_kind(mapping, sample, spaces)
-    masked = session.inputs[mapping.mask].sized(1)[-1] if mapping.mask else None
-    if kind == "logits" and masked not in (None, sample.shape[1]):
-        raise BadInput(
-            f"its mask {mapping.mask} has {masked} entries, but {mapping.output} has {sample.shape[1]} scores."
-        )
-    if spaces is None:
-        n_actions = sample.shape[1] if kind == "logits" else masked
-        spaces = Spaces(
-            observation_shape=shape, action_shape=sample.shape[1:] * (kind == "action"), n_actions=n_actions
-        )
-    _check_actions(kind, sample, spaces)
-    spaces = _limited(spaces.replace(parts=parts, gymnasium_order=()), settings)
-    policy = Policy(content, Spec(**mapping.model_dump(), output_kind=kind, spaces=spaces))
+    kind = kind_of_output(mapping.output, sample.dtype, bool(mapping.mask), spaces)
+    mask_size = session.inputs[mapping.mask].sized(1)[-1] if mapping.mask else None
+    actions = kind(spaces or kind.of_output(Spaces(observation_shape=shape), sample.shape[1:], mask_size))
+    actions.check_output(sample.shape[1:], mask_size)
+    limits = settings.action_low, settings.action_high
+    spaces = (actions.spaces if limits == (None, None) else actions.narrowed(*limits)).replace(
+        parts=parts, gymnasium_order=()
+    )
+    policy = Policy(content, Spec(**mapping.model_dump(), output_kind=kind.name, spaces=spaces))
     if settings.exploration == "none":
         return policy
-    _check_exploration(settings, policy.spec)
+    if mapping.samples:
+        raise BadInput(f"{SAMPLES}. To add exploration, export its deterministic action or its logits.")
+    actions.check_exploration(settings.exploration, settings.exploration_scale)
     return policy.exploring(settings.exploration, settings.exploration_scale)
 
 
 def _without_mask(spaces: Spaces, session: Session, settings: PolicySettings) -> Spaces:
     """A mask in a `Dict` is no part of the observation, unless the graph takes it as one."""
-    key = mask_key(dict(spaces.parts)) if spaces.n_actions else None
+    key = mask_key(dict(spaces.parts)) if action_space(spaces).takes_masks else None
     sizes = [math.prod(port.sized(1)) for name, port in session.inputs.items() if not is_mask_name(name)]
     if key is None or key in settings.inputs or spaces.observation_shape[0] in sizes:
         return spaces
@@ -145,62 +141,3 @@ def _row_shape(name: str, port: Port, mapping: Mapping, wanted: tuple[int, ...] 
     if not fits or not port.shape:
         raise BadInput(f"its input {name} has shape {shown}, but the task's observations have shape {list(wanted)}.")
     return wanted
-
-
-def _output_kind(mapping: Mapping, sample: Array, spaces: Spaces | None) -> Literal["action", "logits", "index"]:
-    if sample.dtype.kind in "iu":
-        return "index"
-    discrete = (
-        "logit" in mapping.output.lower() or mapping.mask or (spaces is not None and spaces.n_actions is not None)
-    )
-    if discrete and sample.ndim != 2:
-        raise BadInput(f"its output {mapping.output} must hold a score for each discrete action.")
-    return "logits" if discrete else "action"
-
-
-def _check_actions(kind: str, sample: Array, spaces: Spaces) -> None:
-    shape = sample.shape[1:]
-    if kind == "action":
-        fits, gives = shape == spaces.action_shape, f"actions of shape {list(shape)}"
-    elif kind == "logits":
-        fits, gives = shape == (spaces.n_actions,), f"scores for {shape[0]} discrete actions"
-    else:
-        fits, gives = shape in ((), (1,)) and spaces.action_shape == (), f"integers of shape {list(shape)}"
-    if not fits:
-        takes = f"actions of shape {list(spaces.action_shape)}"
-        if spaces.n_actions:
-            takes = f"one of {spaces.n_actions} discrete actions"
-        raise BadInput(f"it gives {gives}, but the task takes {takes}.")
-
-
-def _limited(spaces: Spaces, settings: PolicySettings) -> Spaces:
-    """Declared limits narrow the task's own."""
-    if settings.action_low is None and settings.action_high is None:
-        return spaces
-    size, widest = math.prod(spaces.action_shape), float(np.finfo(np.float32).max)
-    if not spaces.action_shape or any(
-        np.size(x or 0) not in (1, size) for x in (settings.action_low, settings.action_high)
-    ):
-        raise BadInput(f"policy.action_low and action_high need continuous actions, and one number or {size} each.")
-    low, high = (
-        pick(np.full(size, own or edge), edge if declared is None else declared).astype(np.float32)
-        for pick, own, declared, edge in (
-            (np.maximum, spaces.low, settings.action_low, -widest),
-            (np.minimum, spaces.high, settings.action_high, widest),
-        )
-    )
-    if (low >= high).any():
-        raise BadInput("policy.action_low and action_high leave no room for an action.")
-    return spaces.replace(low=tuple(low.tolist()), high=tuple(high.tolist()))
-
-
-def _check_exploration(settings: PolicySettings, spec: Spec) -> None:
-    allowed = _EXPLORATIONS[spec.output_kind]
-    if spec.samples:
-        raise BadInput(f"{SAMPLES}. To add exploration, export its deterministic action or its logits.")
-    if settings.exploration not in allowed:
-        raise BadInput(f"{settings.exploration} exploration does not fit its output; use {' or '.join(allowed)}.")
-    if settings.exploration == "epsilon_greedy" and settings.exploration_scale > 1:
-        raise BadInput("epsilon cannot be over 1.")
-    if spec.output_kind == "index" and spec.spaces.n_actions is None:
-        raise BadInput("exploration needs the number of actions: give --env, or a graph that outputs logits.")

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from spar.errors import BadInput
+from spar.policy.actions import kind_of_output
 from spar.policy.sampling import bodies, draws_random_numbers
 from spar.policy.sessions import Port, Session
 from spar.policy.spec import Mapping, Spaces
@@ -66,9 +67,9 @@ def is_mask_name(name: str) -> bool:
 
 def _mask(session: Session, output: str, used: set[str], settings: PolicySettings, spaces: Spaces | None) -> str | None:
     """A mask says that actions are discrete, so one that the action ignores counts only where that is known anyway."""
-    discrete = "logit" in output.lower() or session.outputs[output].dtype.kind in "iu" or (spaces and spaces.n_actions)
+    takes_masks = kind_of_output(output, session.outputs[output].dtype, False, spaces).takes_masks
     masks = (name for name in session.inputs if is_mask_name(name) and name not in settings.inputs)
-    return next((name for name in masks if discrete or name in used), None)
+    return next((name for name in masks if takes_masks or name in used), None)
 
 
 def _unclear(what: str, *choices: abc.Mapping[str, object], usual: bool = False) -> BadInput:

@@ -1,17 +1,17 @@
 """The one piece of code that runs a policy: for the server, for rollouts and for off-policy evaluation."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from spar.arrays import Array
-from spar.policy.distributions import Distribution, EpsilonGreedy, Gaussian, Noise, Softmax
+from spar.policy.actions import action_space
+from spar.policy.actions.base import Distribution, Noise
 from spar.policy.graph import Graph, Rows, open_session, split
 from spar.policy.noise import KEYS_PER_ROW, PRIME
 from spar.policy.sandbox import Overrun, Sandbox
 from spar.policy.sessions import PolicyFault, Session
-from spar.policy.spec import Mapping, Parts, Policy, Spaces
+from spar.policy.spec import Mapping, Parts, Policy
 
 _LARGEST_FLOAT32 = np.float64(np.finfo(np.float32).max)
 _Outputs = tuple[Array, Array, Array]
@@ -43,9 +43,8 @@ class Runner:
         if spec.samples and not rows_are_independent(session, spec, spaces.observation_shape, spaces.parts):
             mapping = spec.replace(batching="row_by_row" if spec.batching == "batched" else spec.batching)
         self.graph = Graph(session, mapping, spaces.parts)
-        shapes = {"action": spaces.action_shape, "logits": (spaces.n_actions or 0,), "index": ()}
-        self._output_shape = shapes[spec.output_kind]
-        self._limits = action_limits(spaces, np.dtype(float) if self.explores else session.outputs[spec.output].dtype)
+        self.actions, self._output_type = action_space(spaces, spec.output_kind), session.outputs[spec.output].dtype
+        self._choose = self.actions.chooser(spec.exploration, spec.exploration_scale or 0.0, self._output_type)
         self._types = [session.inputs[name].dtype for name in spec.inputs]
         self._narrow = any(dtype.kind != "f" or dtype.itemsize < 4 for dtype in self._types)
 
@@ -61,27 +60,19 @@ class Runner:
         `masks` says which discrete actions are allowed. A policy that is not recurrent has states of no width. One
         that samples inside its graph draws from `noise`, or else from the operating system's entropy.
         """
-        spec, scale, count = self.spec, self.spec.exploration_scale or 0.0, len(observations)
+        count = len(observations)
         if states is None:
             states = np.zeros((count, self.graph.state_size), np.float32)
-        keys = random_keys(noise or np.random.default_rng(), count) if spec.samples else None
-        masks = None if spec.output_kind == "action" else masks
-        checked = self._narrow or (observations.dtype != self.dtype and not _all_fit(observations))
-        if checked and (misfits := self.misfits(observations)).any():
+        keys = random_keys(noise or np.random.default_rng(), count) if self.spec.samples else None
+        masks, misfits = masks if self.actions.takes_masks else None, None
+        if self._narrow or (
+            observations.dtype != self.dtype and not np.abs(observations).max(initial=0) <= _LARGEST_FLOAT32
+        ):
+            misfits = self.misfits(observations)
             observations = np.where(misfits.reshape(-1, *[1] * (observations.ndim - 1)), 0, observations)
-        outputs, faults, states = self._run(Rows(np.ascontiguousarray(observations, self.dtype), masks, states, keys))
-        if checked:
-            faults |= misfits
-        if spec.output_kind == "action":
-            return Gaussian(outputs, scale, *self._limits), faults, states
-        if spec.output_kind == "logits" and masks is not None:
-            outputs = np.where(masks, outputs, -np.inf)
-        if spec.exploration == "softmax":
-            return Softmax(outputs, scale), faults, states
-        best = outputs.argmax(axis=1) if spec.output_kind == "logits" else outputs
-        if masks is not None:
-            faults |= ~masks[np.arange(len(best)), best]
-        return EpsilonGreedy(best, scale, spec.spaces.n_actions or 1, masks), faults, states
+        outputs, failed, states = self._run(Rows(np.ascontiguousarray(observations, self.dtype), masks, states, keys))
+        distribution, unusable = self._choose(outputs, masks)
+        return distribution, failed | unusable if misfits is None else failed | unusable | misfits, states
 
     def misfits(self, observations: Array) -> Array:
         """The rows that the graph's inputs cannot hold, such as 0.5 for an integer or 100,000 for float16."""
@@ -111,7 +102,7 @@ class Runner:
             return self._faulted(rows)
         try:
             outputs, following = self.graph.run(rows)
-            outputs = outputs.reshape(count, *self._output_shape)
+            outputs = outputs.reshape(count, *self.actions.output_shape)
         except (PolicyFault, ValueError) as fault:
             if count > 1:  # one row's fault is no other row's
                 size = 1 if isinstance(fault, Overrun) else (count + 1) // 2
@@ -119,13 +110,7 @@ class Runner:
             if isinstance(fault, Overrun) and not self._deployed:
                 self.overrun = str(fault)
             return self._faulted(rows)
-        if self.spec.output_kind == "index":
-            sound = (outputs >= 0) & (outputs < (self.spec.spaces.n_actions or np.inf))
-        else:
-            sound = np.isfinite(outputs) if rows.masks is None else np.isfinite(outputs) | ~rows.masks
-        if np.count_nonzero(sound) == sound.size:  # quicker than all()
-            return outputs, np.zeros(count, bool), following
-        return np.where(sound, outputs, 0), np.asarray(~sound.reshape(count, -1).all(axis=1)), following
+        return outputs, np.zeros(count, bool), following
 
     def _steps(self, count: int, size: int) -> Iterator[int]:
         for start in range(0, count, size):
@@ -133,12 +118,8 @@ class Runner:
             yield start
 
     def _faulted(self, rows: Rows) -> _Outputs:
-        count, dtype = len(rows.observations), np.int64 if self.spec.output_kind == "index" else np.float32
-        return np.zeros((count, *self._output_shape), dtype), np.ones(count, bool), rows.states
-
-
-def _all_fit(observations: Array) -> bool:
-    return bool(np.abs(observations).max(initial=0) <= _LARGEST_FLOAT32)
+        count = len(rows.observations)
+        return np.zeros((count, *self.actions.output_shape), self._output_type), np.ones(count, bool), rows.states
 
 
 def _joined(results: list[_Outputs]) -> _Outputs:
@@ -148,20 +129,6 @@ def _joined(results: list[_Outputs]) -> _Outputs:
 
 def random_keys(noise: Noise, rows: int) -> Array:
     return (noise.random((rows, KEYS_PER_ROW)) * PRIME).astype(np.int64)
-
-
-def action_limits(spaces: Spaces, dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """In float32. For a narrower `dtype` they are rounded inwards to it, so that no action rounds past a limit."""
-    limits = []
-    for declared, outwards in ((spaces.low, -1), (spaces.high, 1)):
-        limit = np.array(outwards * np.inf if declared is None else declared, np.float32)
-        if dtype == np.float16:
-            with np.errstate(over="ignore"):
-                rounded = limit.astype(dtype)
-            beyond = outwards * rounded > outwards * limit
-            limit = np.where(beyond, np.nextafter(rounded, np.float16(-outwards * np.inf)), rounded).astype(np.float32)
-        limits.append(limit if declared is None else limit.reshape(spaces.action_shape))
-    return limits[0], limits[1]
 
 
 def example_rows(graph: Graph, mapping: Mapping, shape: tuple[int, ...]) -> Rows:

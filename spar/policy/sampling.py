@@ -127,4 +127,4 @@ class _Draw(Builder):
         return self.add("Add", self.add("Mul", x, np.float32(factor)), np.float32(shift))
 
     def _single(self, x: Any) -> str:
-        return self.add("Cast", x, to=TensorProto.FLOAT)
+        return self.cast(x, np.float32)

@@ -44,6 +44,13 @@ class Spaces(Record):
     gymnasium_order: tuple[str, ...] = Field((), exclude=True)
     """The order in which Gymnasium flattens the parts. Only a simulator's spaces have it, and it is never stored."""
 
+    def describe_actions(self) -> str:
+        return (
+            f"one of {self.n_actions} discrete actions"
+            if self.n_actions
+            else f"actions of shape {list(self.action_shape)}"
+        )
+
     def ordered_for(self, settings: PolicySettings) -> Self:
         """A first policy's `parts` or `inputs` set the order of the parts in the workspace's vectors."""
         return self.in_order(settings.parts or settings.inputs)
@@ -75,7 +82,8 @@ class Spec(Mapping):
     """Everything besides the graph that decides which action is served."""
 
     format: Literal[1] = 1
-    output_kind: Literal["action", "logits", "index"]
+    output_kind: str
+    """The name of its kind of action space."""
     spaces: Spaces
     exploration: ExplorationKind = "none"
     exploration_scale: float | None = None

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from spar.errors import BadInput, first_line, require_extra
+from spar.policy.actions import KINDS
 from spar.policy.spec import Parts, Spaces
 from spar.task import Task
 
@@ -65,12 +65,7 @@ def spaces_in(env: Env, task: Task) -> Spaces:
     shape = (sum(math.prod(sizes) for _, sizes in parts),) if parts else env.observation_space.shape
     if shape is None:
         raise BadInput(f"{task.env} must observe an array or a Dict of arrays; wrap it in FlattenObservation.")
-    if isinstance(actions, gymnasium.spaces.Discrete) and actions.start == 0:
-        return Spaces(observation_shape=shape, parts=parts, n_actions=int(actions.n), gymnasium_order=order)
-    if not isinstance(actions, gymnasium.spaces.Box):
+    base = Spaces(observation_shape=shape, parts=parts, gymnasium_order=order)
+    if not (spaces := next(filter(None, (kind.of_gymnasium(base, actions) for kind in KINDS)), None)):
         raise BadInput(f"{task.env} must take a Box action, or a Discrete one counted from 0, not {actions}.")
-    widest = np.finfo(np.float32).max
-    low, high = (np.clip(limit, -widest, widest).ravel().tolist() for limit in (actions.low, actions.high))
-    return Spaces(
-        observation_shape=shape, parts=parts, action_shape=actions.shape, low=low, high=high, gymnasium_order=order
-    )
+    return spaces

@@ -11,7 +11,7 @@ import numpy as np
 from spar.arrays import Array
 from spar.episodes import Episode
 from spar.errors import SimulatorFault, first_line
-from spar.policy.distributions import Distribution, Noise
+from spar.policy.actions.base import ActionSpace, Distribution, Noise
 from spar.policy.masks import find_mask, mask_method
 from spar.policy.noise import KeyedNoise
 from spar.policy.spec import Spec
@@ -23,6 +23,7 @@ class Player(Protocol):
     """A `Runner`, or a learner that explores in its own way."""
 
     spec: Spec
+    actions: ActionSpace
 
     def advance(
         self, observations: Array, masks: Array | None, states: Array | None, noise: Noise | None
@@ -120,7 +121,7 @@ class Simulators:
         if not np.isfinite(observations).all():
             raise SimulatorFault("The simulator returned an observation that is not finite.")
         noise = KeyedNoise([run.seed for run in runs], [len(runs[0].rewards)] * len(runs)) if spec.samples else None
-        masks = None if spec.output_kind == "action" else _masks(runs, spec.spaces.n_actions)
+        masks = _masks(runs, player.actions.mask_size) if player.actions.takes_masks else None
         distribution, faults, states = player.advance(observations, masks, states, noise)
         actions = distribution.sample(rng)
         if actions.dtype.kind == "f":  # as a client gives them to the same simulator

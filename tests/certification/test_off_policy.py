@@ -190,7 +190,7 @@ def test_a_recurrent_candidate_is_weighted_with_the_state_that_it_would_have_had
         for episode, mean in zip(episodes, means, strict=True)
     ]
     task = Task(return_range=(0, 10))
-    log = Log.of(episodes, runner.spec.spaces, Terms(task=task))
+    log = Log.of(episodes, runner.spec, Terms(task=task))
     assert Evaluator(policy, task).outcomes(log, 0)["weight"] == pytest.approx(1, abs=0.02)
 
 

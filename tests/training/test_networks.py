@@ -143,12 +143,13 @@ def test_adam_takes_the_steps_that_torchs_takes():
 
 @pytest.mark.parametrize("discrete", [False, True])
 def test_wide_critics_on_a_cpu_have_the_values_and_gradients_of_batched_ones(monkeypatch, discrete):
-    results = []
+    spaces = Spaces(observation_shape=(4,), **({"n_actions": 2} if discrete else {"action_shape": (2,)}))
+    results, actor = [], Actor(make_policy(tasks.mlp(4, 2).SerializeToString(), PolicySettings(), spaces))
     for wide in (16, 17):
         monkeypatch.setattr("spar.training.networks.critics.WIDE", wide)
         torch.manual_seed(0)
         config = Config(hidden_size=16, layer_norm=False, critics=3)
-        critics = Critics(np.zeros(4, "f"), np.ones(4, "f"), torch.ones(2), discrete, config)
+        critics = Critics(np.zeros(4, "f"), np.ones(4, "f"), actor, config)
         for layer in critics.layers:
             layer.bias.data.normal_()
         observations, actions = torch.randn(9, 4), torch.rand(9, 2, requires_grad=True)

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from spar.arrays import Array
 from spar.errors import SparError
+from spar.policy.actions import action_space
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy
-from spar.training.onnx.to_torch import Layer, clip, to_torch
+from spar.training.networks.heads import head_for
+from spar.training.onnx.to_torch import Layer, to_torch
 
 CPU = torch.device("cpu")
 
@@ -35,12 +37,8 @@ class Actor(nn.Module):
         head = stages.index(self.layers[-1])
         self._encoder, self._mapping = stages[:head], stages[head + 1 :]
         self.squashes = torch.tanh in self._mapping
-        spaces = policy.spec.spaces
-        self.discrete = policy.spec.output_kind != "action"
-        self.scale = torch.from_numpy(action_scale(policy)).to(device)
-        self._limits = None
-        if spaces.low is not None and spaces.high is not None:
-            self._limits = torch.tensor(spaces.low, device=device), torch.tensor(spaces.high, device=device)
+        self.space, self.head = action_space(policy.spec.spaces, policy.spec.output_kind), head_for(policy.spec, device)
+        self.scale = torch.from_numpy(self.space.scale).to(device)
 
     def forward(self, observations: Tensor) -> Tensor:
         return self.mapped(self.layers[-1](self.features(observations)))
@@ -55,10 +53,7 @@ class Actor(nn.Module):
         """The head's outputs as actions."""
         for stage in self._mapping:
             outputs = stage(outputs)
-        return outputs.softmax(dim=-1) if self.discrete else self.limited(outputs)
-
-    def limited(self, actions: Tensor) -> Tensor:
-        return clip(actions, *self._limits) if self._limits else actions
+        return self.head.action(outputs)
 
     def export(self, observations: Array) -> Policy:
         """The network as a policy, checked on these observations and on ones that saturate it."""
@@ -78,18 +73,6 @@ class Actor(nn.Module):
             observations = np.concatenate([observations, 10 * observations])
         distribution, faults = Runner(policy).distribution(observations)
         rows = torch.tensor(observations.reshape(len(observations), -1), device=self.device)
-        served, ours = distribution.mode(), self(rows).numpy(force=True)
-        if self.discrete:
-            served, ours = ours[np.arange(len(ours)), served], ours.max(axis=1)
-        tolerance = 1e-3 * (1 if self.discrete else self.scale.numpy(force=True))
-        if faults.any() or not (np.abs(served.reshape(ours.shape) - ours) <= tolerance + 1e-4 * np.abs(ours)).all():
+        served, ours = self.head.comparable(distribution.mode(), self(rows).numpy(force=True))
+        if faults.any() or not (np.abs(served - ours) <= 1e-3 * self.space.scale + 1e-4 * np.abs(ours)).all():
             raise ExportMismatch("the graph does not act as the network does")
-
-
-def action_scale(policy: Policy) -> Array:
-    """Half the width of the action limits, or 1 where there are none, so that noise and penalties suit any units."""
-    spaces = policy.spec.spaces
-    if spaces.low is None or spaces.high is None:
-        return np.ones(spaces.n_actions or int(np.prod(spaces.action_shape)), np.float32)
-    half = np.subtract(spaces.high, spaces.low) / 2
-    return np.where((half > 0) & (half < 5e5), half, 1).astype(np.float32)

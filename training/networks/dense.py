@@ -1,12 +1,12 @@
 """Wide layers on a CPU, through oneDNN. torch's own products use MKL, which runs at half speed on AMD processors."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-AVAILABLE: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 WIDE = 128
 """In narrower layers, the calls cost more than the products."""
 
@@ -41,3 +41,15 @@ class _Rectified(torch.autograd.Function):
             product(x.T, gradient) if for_weights else None,
             gradient.sum(dim=0, keepdim=True) if for_weights else None,
         )
+
+
+def _works() -> bool:
+    """These operators are private to torch, so they are used only if they still give the right values and gradients."""
+    x = torch.tensor([[1.0, -2.0]], requires_grad=True)
+    with suppress(Exception), torch.enable_grad():
+        y = perceptron(x, [(torch.eye(2), torch.zeros(1, 2)), (torch.ones(2, 1), torch.zeros(1, 1))])
+        return y.item() == 1 and torch.autograd.grad(y, x)[0].tolist() == [[1, 0]]
+    return False
+
+
+AVAILABLE = _works()

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from spar.arrays import Array
 from spar.errors import BadInput
-from spar.policy.distributions import Distribution, Gaussian, Noise
+from spar.policy.actions.base import Distribution, Noise
+from spar.policy.actions.continuous import Gaussian
 from spar.simulation.rollouts import Player
 from spar.training.config import Config
 from spar.training.networks.actor import Actor
@@ -27,7 +28,7 @@ _LOG_SIGMA_LIMITS = -20, 2
 class CQL(Objective):
     def __init__(self, actor: Actor, config: Config) -> None:
         super().__init__(actor, config)
-        if actor.discrete:
+        if "gaussian" not in actor.space.explorations:
             raise BadInput("The preset gcql needs continuous actions.")
         actions, features = actor.layers[-1].weight.shape
         self.log_sigma = nn.Linear(features, actions, device=actor.device)
@@ -78,7 +79,7 @@ class CQL(Objective):
 
 class _Sampler:
     def __init__(self, objective: CQL, actor: Actor) -> None:
-        self._objective, self._actor, self.spec = objective, actor, actor.policy.spec
+        self._objective, self._actor, self.spec, self.actions = objective, actor, actor.policy.spec, actor.space
 
     @torch.no_grad()
     def advance(

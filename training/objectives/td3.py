@@ -5,22 +5,16 @@ critics:  Σᵢ (Qᵢ(s, a) − target)²
 actor:    −Q₁(s, π(s)) / mean|Q₁| + w (π(s) − anchor)²
 """
 
-import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from spar.training.objectives.base import Networks, Objective, bellman_error
 
-_NOISE_CLIP_SIGMAS = 2.5
-
 
 class TD3(Objective):
     def next_values(self, networks: Networks, observations: Tensor) -> Tensor:
         actor = networks.target_actor
-        actions = actor(observations)
-        if not actor.discrete:
-            noise = torch.randn_like(actions).clamp_(-_NOISE_CLIP_SIGMAS, _NOISE_CLIP_SIGMAS)
-            actions = actor.limited(actions.addcmul(noise, actor.scale, value=self.config.target_smoothing_sigma))
+        actions = actor.head.smoothed(actor(observations), self.config.target_smoothing_sigma * actor.scale)
         values: Tensor = networks.target_critics(observations, actions)
         return values.amin(dim=0)
 

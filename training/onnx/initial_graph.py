@@ -7,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from spar.arrays import Array
+from spar.policy.actions import action_space
 from spar.policy.spec import Policy, Spaces
 
 _DATA_LIMITS = "spar.least_in_data", "spar.most_in_data"
@@ -15,7 +16,8 @@ _DATA_LIMITS = "spar.least_in_data", "spar.most_in_data"
 def initial_graph(spaces: Spaces, mean: Array, deviation: Array, hidden_size: int, rng: np.random.Generator) -> bytes:
     """A normaliser, two hidden layers, and logits or a tanh stretched over the action limits."""
     steps: list[tuple[str, list[Array]]] = [("Flatten", []), ("Sub", [mean]), ("Div", [deviation])]
-    outputs = spaces.n_actions or int(np.prod(spaces.action_shape))
+    space = action_space(spaces)
+    output, shape, outputs = space.name, space.output_shape, len(space.scale)
     for fan_in, fan_out in pairwise([len(mean), hidden_size, hidden_size, outputs]):
         weight = rng.uniform(-1, 1, (fan_in, fan_out)) / np.sqrt(fan_in)
         steps += [("Gemm", [weight, np.zeros(fan_out)]), ("Relu", [])]
@@ -25,11 +27,9 @@ def initial_graph(spaces: Spaces, mean: Array, deviation: Array, hidden_size: in
         if (high - low).max() < 1e6:
             steps += [("Tanh", []), ("Mul", [(high - low) / 2]), ("Add", [(high + low) / 2])]
 
-    shape = (outputs,) if spaces.n_actions else spaces.action_shape
     if len(shape) != 1:
         steps.append(("Reshape", [np.array([-1, *shape])]))
 
-    output = "logits" if spaces.n_actions else "action"
     names = ["observation", *(f"x{index}" for index in range(1, len(steps))), output]
     nodes, initializers = [], []
     for (source, target), (kind, operands) in zip(pairwise(names), steps, strict=True):

@@ -1,0 +1,122 @@
+"""How the networks treat each kind of action: the actor's last step, and the critics' view of an action."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spar.arrays import Array
+from spar.errors import BadInput
+from spar.policy.actions import action_space
+from spar.policy.actions.continuous import Continuous
+from spar.policy.actions.discrete import Discrete, Indexed
+from spar.policy.spec import Policy, Spaces, Spec
+from spar.training.onnx.initial_graph import within_the_data
+from spar.training.onnx.to_torch import Layer, clip
+
+_NOISE_CLIP_SIGMAS, _UNTRIED_HANDICAP = 2.5, 2
+
+
+class Head(Protocol):
+    """Networks see actions as the action space encodes them."""
+
+    follows_critics: bool
+    """Whether the actor may climb the critics' gradient offline. If not, it only weights the data's own actions."""
+
+    def action(self, outputs: Tensor) -> Tensor: ...
+
+    def smoothed(self, actions: Tensor, sigma: Tensor) -> Tensor:
+        """With TD3's noise on the target action."""
+
+    def joined(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """The critics' input."""
+
+    def value(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        """Q [critics, rows], from the critics' outputs."""
+
+    def comparable(self, served: Array, ours: Array) -> tuple[Array, Array]:
+        """A graph's actions and the actor's, as numbers that are close if they act alike."""
+
+    def within_data(self, last: Layer, export: Callable[[], Policy], actions: Array) -> Policy:
+        """The actor as a policy that only ever does what the data did."""
+
+
+class ContinuousHead:
+    follows_critics = True
+
+    def __init__(self, spaces: Spaces, device: torch.device) -> None:
+        self._spaces = spaces
+        self._limits = [torch.tensor(limit, device=device) for limit in (spaces.low, spaces.high) if limit]
+
+    def action(self, outputs: Tensor) -> Tensor:
+        return clip(outputs, *self._limits) if self._limits else outputs
+
+    def smoothed(self, actions: Tensor, sigma: Tensor) -> Tensor:
+        return self.action(
+            actions.addcmul(torch.randn_like(actions).clamp_(-_NOISE_CLIP_SIGMAS, _NOISE_CLIP_SIGMAS), sigma)
+        )
+
+    def joined(self, observations: Tensor, actions: Tensor) -> Tensor:
+        return torch.cat([observations, actions], dim=1)
+
+    def value(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        return outputs[:, :, 0]
+
+    def comparable(self, served: Array, ours: Array) -> tuple[Array, Array]:
+        return served.reshape(ours.shape), ours
+
+    def within_data(self, last: Layer, export: Callable[[], Policy], actions: Array) -> Policy:
+        low, high, spaces = actions.min(axis=0), actions.max(axis=0), self._spaces
+        narrower = spaces.low and spaces.high and ((low > spaces.low) | (high < spaces.high)).any()
+        return within_the_data(export(), low, high) if narrower else export()
+
+
+class DiscreteHead:
+    """The actor gives probabilities, and the critics the expected value under them."""
+
+    follows_critics = False
+
+    def __init__(self, spaces: Spaces, device: torch.device) -> None:
+        if not spaces.n_actions:
+            raise BadInput("The trainer needs the number of actions: give task.env, or a policy that outputs logits.")
+
+    def action(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(dim=-1)
+
+    def smoothed(self, actions: Tensor, sigma: Tensor) -> Tensor:
+        return actions
+
+    def joined(self, observations: Tensor, actions: Tensor) -> Tensor:
+        return observations
+
+    def value(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        return (outputs * actions).sum(dim=2)
+
+    def comparable(self, served: Array, ours: Array) -> tuple[Array, Array]:
+        return ours[np.arange(len(ours)), served][:, None], ours.max(
+            axis=1, keepdims=True
+        )  # a tie may break either way
+
+    @torch.no_grad()
+    def within_data(self, last: Layer, export: Callable[[], Policy], actions: Array) -> Policy:
+        """An action that the data never took always scores under one that it did. It can still be learnt later."""
+        assert last.bias is not None
+        tried = np.unique(actions).astype(int).tolist()
+        for action in set(range(len(last.bias))) - set(tried):
+            last.weight[action], last.bias[action] = last.weight[tried[0]], last.bias[tried[0]] - _UNTRIED_HANDICAP
+        return export()
+
+
+_HEADS: dict[type, Callable[[Spaces, torch.device], Head]] = {
+    Continuous: ContinuousHead,
+    Discrete: DiscreteHead,
+    Indexed: DiscreteHead,
+}
+
+
+def head_for(spec: Spec, device: torch.device) -> Head:
+    if (kind := type(action_space(spec.spaces, spec.output_kind))) not in _HEADS:
+        raise BadInput(f"The trainer cannot train a policy whose output is of the kind {spec.output_kind}.")
+    return _HEADS[kind](spec.spaces, device)
