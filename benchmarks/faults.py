@@ -26,6 +26,7 @@ from spar import Client, SparError
 from spar.controller.terminal import say
 from spar.controller.workspace.init import create_workspace
 from spar.experience.parquet import compact
+from spar.ledger import schema
 from spar.settings import Settings
 from spar.workspace import Workspace
 
@@ -165,7 +166,8 @@ def kills(folder: Path, arguments: argparse.Namespace) -> None:
     events, state = list(ledger.events()), ledger.state()
     kinds, served = [event["kind"] for event in events], {version for *_, version in site.steps}
     uncertified = sum(state.versions[number].verdict != "pass" for number in served - {1})
-    spent = sum(ledger.trial(number).delta for number in range(1, state.head.trials + 1))
+    with ledger.transaction() as connection:
+        spent = sum(row.delta for row in connection.execute(schema.trials.select()))
     say(
         f"{done} kills, {kinds.count('promoted')} promotions, {kinds.count('rolled_back')} rollbacks.",
         f"Steps lost: {len(set(site.steps) - set(zip(*table.values(), strict=True)))} of {len(site.steps):,}.",
@@ -243,7 +245,7 @@ def damage(folder: Path, _: argparse.Namespace) -> None:
         site.stopped.add("serve 0")
         (server := site.processes["serve 0"]).kill()
         server.wait()
-        for segment in workspace.experience.glob(f"_*-{server.pid}.v1.log"):
+        for segment in workspace.experience.glob(f"_*-{server.pid}.v2.log"):
             os.truncate(segment, segment.stat().st_size - 7)
         site.stopped.clear()
         site.promote()

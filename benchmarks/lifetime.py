@@ -27,11 +27,11 @@ def certify(workspace: Workspace, digest: str, rng: np.random.Generator) -> int:
     """A candidate whose returns are near 100, against a floor of 90. Returns the episodes that it took."""
     state = commit(workspace, events.Submit(digest, "benchmark"))
     number, claim = len(state.versions), claim_for(state, workspace.settings, digest, 90)
-    begin = events.BeginCertification(number, state.head.incumbent, claim.model_dump(mode="json"), 0)
+    begin = events.BeginCertification(number, state.head.incumbent, claim, 0)
     trial = workspace.ledger.trial(commit(workspace, begin).head.trials)
     judged = judge(claim, [outcomes.of_returns(rng.normal(100, 3, 2000), (0, 200))])
-    workspace.ledger.add_evidence(trial.number, 0, judged.evidence.tobytes())
-    commit(workspace, events.Judged(trial, judged.certificate().model_dump(mode="json")))
+    workspace.ledger.add_evidence(trial.number, 0, judged.evidence)
+    commit(workspace, events.Judged(trial, judged.certificate()))
     return judged.episodes
 
 

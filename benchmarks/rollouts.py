@@ -18,7 +18,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from benchmarks.episodes import hoeffding_episodes
-from spar.certification.evidence.inquiries import OnSimulator
+from spar.certification.evidence.shadow import Shadow
+from spar.certification.inquiry import Inquiry
 from spar.certification.simulator.pool import RolloutPool
 from spar.claims import Claim
 from spar.controller.terminal import follow, table
@@ -93,7 +94,7 @@ def our_verdict(policy: Policy, floor: float) -> int:
     """From nothing: starting the workers counts."""
     claim = Claim(terms=TERMS, floor=floor, delta=DELTA, source="shadow", max_episodes=2000)
     with RolloutPool(TERMS, GateSettings(), Path()) as pool:
-        certificate, _ = follow(OnSimulator(claim, policy, pool, GateSettings(), None).certify(), "spar", "episodes")
+        certificate, _ = follow(Inquiry(Shadow(pool, 0), policy, claim).certify(), "spar", "episodes")
     assert certificate.verdict == "pass"
     return certificate.episodes
 

@@ -99,8 +99,8 @@ def _perform(run: Run) -> Result:
                 {"steps": steps, "seconds": round(seconds), "lower_bound": state.versions[version].lower_bound}
                 | {name: float(f"{value:.5g}") for name, value in figures.items()}
             )
-        trials = [workspace.ledger.trial(number) for number in range(1, state.head.trials + 1)]
-    episodes = sum(trial.result["episodes"] for trial in trials if trial.result and trial.purpose == "certification")
+        trials = [workspace.ledger.trial(version.trial) for version in state.versions.values() if version.trial]
+    episodes = sum(trial.result.episodes for trial in trials if trial.result)
     return {"run": run.key, "floor": state.floor and state.floor.value, "episodes": episodes, "deployed": deployed}
 
 

@@ -22,7 +22,6 @@ from spar.controller.terminal import table
 from spar.experience import ExperienceReader, ExperienceWriter
 from spar.ledger import Head
 from spar.policy.runner import Runner
-from spar.policy.spec import Spaces
 from spar.settings import GateSettings, PolicySettings, ServerSettings
 from spar.simulation import seeds
 from spar.task import Task, Terms
@@ -89,7 +88,7 @@ def tied_in_a_simulator(count: int, _: np.random.Generator) -> Rates:
 
 def tied_in_live_traffic(count: int, rng: np.random.Generator) -> Rates:
     """64 episodes at once go through the real experience log, and the winners end first."""
-    terms, runs = Terms(task=Task(return_range=(0, 1))), []
+    terms, runs, spec = Terms(task=Task(return_range=(0, 1))), [], linear_policy([0.0], PolicySettings()).spec
     with tempfile.TemporaryDirectory() as folder:
         writer = ExperienceWriter(Path(folder))
         reader = ExperienceReader(Path(folder), ServerSettings(), in_start_order=True)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Generator, Iterable
-from typing import Literal
 
 import numpy as np
 
@@ -10,32 +9,10 @@ from spar.arrays import Array
 from spar.certification.breaches import require_in_range
 from spar.certification.outcomes import NOTHING, Ending
 from spar.certification.stats.bounds import Betting, lower_bound, upper_bound
+from spar.claims import MAX_CALIBRATION_EPISODES, Calibration
 from spar.errors import BadInput, SparError
-from spar.record import Record
 from spar.settings import GateSettings
 from spar.task import Task
-
-MAX_EPISODES = 100_000
-
-
-class Calibration(Record):
-    """One version's mean return. Both bounds hold together with probability 1 − delta."""
-
-    format: Literal[1] = 1
-    version: int
-    task: Task
-    delta: float
-    episodes: int
-    mean: float
-    lower_bound: float
-    upper_bound: float
-    tight: bool
-    """Whether the upper bound came within ε/2 of the mean, and the lower within ε, before time ran out."""
-    dataset_mean: float | None = None
-
-    def floor(self, gate: GateSettings) -> float:
-        baseline = self.upper_bound if self.dataset_mean is None else max(self.upper_bound, self.dataset_mean)
-        return baseline - gate.slack(baseline)
 
 
 def calibrate(
@@ -53,7 +30,7 @@ def calibrate(
             calibration = _measured(np.concatenate(drawn), version, task, delta, gate)
             if calibration.tight:
                 return calibration
-        if time.monotonic() > deadline or count >= MAX_EPISODES:
+        if time.monotonic() > deadline or count >= MAX_CALIBRATION_EPISODES:
             break
     if not count:
         raise SparError(f"No episode ended in {gate.calibration_seconds:g} s. Raise gate.calibration_seconds.")

@@ -17,9 +17,9 @@ _FEWEST_TO_GIVE_UP = 64
 
 
 def draw(
-    judge: Judge, batches: Generator[Array, None, None], record: Callable[[Array], None] = lambda _: None
+    judge: Judge, batches: Generator[Array, None, None], record: Callable[[int, Array], None] = lambda *_: None
 ) -> Generator[int, None, Certificate]:
-    """Yields the count of episodes. `record` gets the outcomes that the judge takes of each batch.
+    """Yields the count of episodes. `record` gets the outcomes that the judge takes, after the count before them.
 
     A candidate right at the floor neither passes nor fails, and would use the whole budget. Giving up on one
     early is a guess, which is safe: it never leads to a pass.
@@ -29,7 +29,8 @@ def draw(
     try:
         with closing(batches):
             while not judge.decision and (batch := next(batches, None)) is not None:
-                record(judge.add(batch))
+                if len(taken := judge.add(batch)):
+                    record(judge.episodes - len(taken), taken)
                 yield judge.episodes
                 if not judge.decision and not judge.has_passed and judge.episodes >= look_at:
                     look_at = int(1.5 * judge.episodes)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from spar.arrays import Array
 from spar.certification.judge import judge
-from spar.certification.outcomes import NOTHING, OUTCOME, fingerprint
+from spar.certification.outcomes import OUTCOME, fingerprint, with_columns
 from spar.claims import Certificate
 from spar.data.tables import read_table
 from spar.errors import BadInput, Refused
@@ -18,8 +18,6 @@ from spar.policy.exported import load_exported, save_exported
 from spar.policy.spec import Policy
 from spar.record import explain
 from spar.system.files import write_durably
-
-_COLUMNS = OUTCOME.names or ()
 
 
 def require_empty(folder: Path) -> None:
@@ -29,8 +27,8 @@ def require_empty(folder: Path) -> None:
 
 def export(folder: Path, certificate: Certificate, evidence: Array, policy: Policy | None) -> None:
     require_empty(folder)
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([_COLUMNS, *evidence.tolist()])
+    text, evidence = io.StringIO(), with_columns(evidence, columns=certificate.evidence_columns)
+    csv.writer(text, lineterminator="\n").writerows([evidence.dtype.names or (), *evidence.tolist()])
     write_durably(folder / "evidence.csv", text.getvalue().encode())
     if policy:
         save_exported(policy, folder)
@@ -48,12 +46,12 @@ def verify(folder: Path) -> Certificate:
     try:
         if stated.claim.digest:
             load_exported(folder, stated.claim.digest)
-        evidence = _read_evidence(folder / "evidence.csv") if stated.episodes else NOTHING
+        evidence = _read_evidence(folder / "evidence.csv", stated)
     except BadInput as error:
         raise Refused(str(error)) from None
     if fingerprint(evidence) != stated.evidence_sha256:
         raise Refused("The evidence is not that of the certificate.")
-    found = judge(stated.claim, [evidence]).certificate(stated.interruption)
+    found = judge(stated.claim, [with_columns(evidence)]).certificate(stated.interruption)
     for name in ("verdict", "floor", "delta", "episodes", "mean", "lower_bound", "effective_sample_size", "findings"):
         ours, theirs = (certificate.model_dump(include={name})[name] for certificate in (found, stated))
         if not _same(ours, theirs):
@@ -61,10 +59,15 @@ def verify(folder: Path) -> Certificate:
     return found
 
 
-def _read_evidence(path: Path) -> Array:
-    table = read_table(path, _COLUMNS)
-    evidence = np.zeros(len(table), OUTCOME)
-    for name in _COLUMNS:
+def _read_evidence(path: Path, certificate: Certificate) -> Array:
+    columns = dict(certificate.evidence_columns)
+    if unknown := columns.keys() - {*(OUTCOME.names or ())}:
+        raise BadInput(f"The evidence has columns from a newer spar: {', '.join(sorted(unknown))}.")
+    if not certificate.episodes:
+        return with_columns()
+    table = read_table(path, list(columns))
+    evidence = np.zeros(len(table), [*columns.items()])
+    for name in columns:
         evidence[name] = table.numbers(name)
     return evidence
 

@@ -56,7 +56,7 @@ class Judge:
         if interruption:
             verdict, reason = "inconclusive", interruption
         mean, *findings = (check.finding(NOTHING if self._void else evidence) for check in self._checks)
-        estimates = evidence["low" if claim.source == "off_policy" else "return"]
+        estimates = evidence["low" if claim.traits.weighted else "return"]
         return Certificate(
             verdict=verdict,
             reason=reason,
@@ -72,6 +72,7 @@ class Judge:
             interruption=interruption,
             range_reasoning=claim.terms.task.range_reasoning,
             evidence_sha256=fingerprint(evidence),
+            evidence_columns=evidence.dtype.descr,
             claim=claim,
         )
 

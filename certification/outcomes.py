@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
+from numpy.lib.recfunctions import require_fields
 
 from spar.arrays import Array
+from spar.claims import Columns
 from spar.episodes import Episode
 from spar.rounding import without_rounding
 from spar.task import Requirements, Terms
@@ -32,7 +34,14 @@ OUTCOME = np.dtype(
         ("steps", "<i8"),
     ]
 )
+"""A column that is added must mean the same when it is zero as evidence that was stored without it."""
 NOTHING = np.zeros(0, OUTCOME)
+
+
+def with_columns(*batches: Array, columns: Columns | None = None) -> Array:
+    """The batches as one array, by default with today's columns. Any that a batch lacks are zero."""
+    dtype = OUTCOME if columns is None else np.dtype([*dict(columns).items()])
+    return np.concatenate([np.zeros(0, dtype), *(b if b.dtype == dtype else require_fields(b, dtype) for b in batches)])
 
 
 def of_returns(returns: Array, limits: tuple[float, float]) -> Array:

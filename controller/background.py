@@ -25,7 +25,8 @@ class BackgroundTask(NamedTuple):
     start: Callable[[Workspace], Callable[[], None] | None]
     """Gives what to call at each turn, or None if the settings do not ask for it."""
     seconds: float
-    trouble: str
+    failure: str
+    """What `spar status` says while it fails."""
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def running_tasks(tasks: Sequence[BackgroundTask], workspace: Workspace, lease: 
     leaving = threading.Event()
 
     def keep(task: BackgroundTask) -> None:
-        turn, settings, last, pause = None, None, False, 0.0
+        turn, current, last, pause = None, None, False, 0.0
         complaint: str | None = None
         noted: bool | None = None  # unknown, so that the first success clears a predecessor's note
         while not last:
@@ -42,16 +43,16 @@ def running_tasks(tasks: Sequence[BackgroundTask], workspace: Workspace, lease: 
             if last and complaint:
                 return
             if not lease.held:
-                settings, pause = None, 0.2
+                current, pause = None, 0.2
                 continue
             try:
-                if settings != workspace.settings:
-                    settings, turn = workspace.settings, task.start(workspace)
+                if (latest := (current or workspace).reloaded()) is not current:
+                    current, turn = latest, task.start(latest)
                 if turn:
                     turn()
                 problem, pause = None, task.seconds
             except Exception as error:
-                problem, settings = f"{task.trouble}: {first_line(error)}", None
+                problem, current = f"{task.failure}: {first_line(error)}", None
                 pause = min(2 * pause + 0.2, _LONGEST_PAUSE) if complaint else 0.5
                 if not complaint:
                     log.warning("%s", problem)

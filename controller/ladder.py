@@ -7,7 +7,7 @@ import onnx
 from onnx import numpy_helper
 
 from spar.arrays import Array
-from spar.certification.evidence.source import RecentEpisodes
+from spar.certification.evidence.live import RecentEpisodes
 from spar.errors import Refused
 from spar.ledger import Version
 from spar.policy.runner import Runner

@@ -41,7 +41,6 @@ class Controller:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._evaluation = Evaluation(workspace)
-        self._settings = workspace.settings
         self._unedited: State | None = None
         """The state at the last tick before the settings were edited."""
         self._edited_at = -math.inf
@@ -67,15 +66,9 @@ class Controller:
         self._evaluation.close()
 
     def _follow_settings(self) -> None:
-        workspace = self._workspace
-        workspace.reload()
-        if workspace.settings != self._settings:
+        if (workspace := self._workspace.reloaded()) is not self._workspace:
             self.close()
-            self._settings, self._evaluation, self._edited_at = (
-                workspace.settings,
-                Evaluation(workspace),
-                time.monotonic(),
-            )
+            self._workspace, self._evaluation, self._edited_at = workspace, Evaluation(workspace), time.monotonic()
             self._unswitchable.clear()
 
     def _reinstate(self, state: State) -> State:

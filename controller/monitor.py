@@ -45,11 +45,11 @@ def standard_of(workspace: Workspace, state: State) -> Standard:
     """A certified version's floor. For the first, its calibrated lower bound less ε, as it may be under the floor."""
     version = state.incumbent
     if version.trial is not None:
-        return Standard(version.floor, Task(**workspace.ledger.trial(version.trial).claim["terms"]["task"]))
-    for trial in reversed(workspace.ledger.trials_of(version.number)):
+        return Standard(version.floor, workspace.ledger.trial(version.trial).claim.terms.task)
+    for trial in workspace.ledger.calibrations(version.number):
         if trial.result:
-            bound = trial.result["lower_bound"]
-            return Standard(bound - workspace.settings.gate.slack(bound), Task(**trial.result["task"]))
+            bound = trial.result.lower_bound
+            return Standard(bound - workspace.settings.gate.slack(bound), trial.result.task)
     if state.floor and state.head.fell_back_to == version.number:  # an alarm of a fallback only pauses promotion
         return Standard(state.floor.value, state.floor.terms.task)
     return Standard(None, workspace.settings.task)

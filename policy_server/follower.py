@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -14,6 +13,7 @@ from spar.errors import SparError
 from spar.ledger import Stage, State, Version
 from spar.ledger.access import ACTING, Keys
 from spar.policy.runner import Runner
+from spar.policy_server.engine.deployment import Canary, Served, View, Withdrawn
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -21,47 +21,16 @@ POLL_SECONDS = 0.05
 LOADED_VERSIONS = 16
 
 
-@dataclass(frozen=True)
-class Served:
-    version: int
-    runner: Runner
-    row_seconds: float
-    """What one observation took as it was warmed."""
+class Follower:
+    """The engine's `Deployment`, as the ledger has it."""
 
-
-@dataclass(frozen=True)
-class Canary:
-    served: Served
-    share: float
-    max_episodes: int
-
-
-@dataclass(frozen=True)
-class View:
-    """Replaced whole, so that a request sees one deployment or the next and never a blend."""
-
-    state: State
-    incumbent: Served
-    canary: Canary | None
-    horizon: int | None
-
-    @property
-    def canary_version(self) -> int | None:
-        return self.canary.served.version if self.canary else None
-
-
-class Withdrawn(Exception):
-    """Ends a batch whose version has been rolled back, or is no longer the canary."""
-
-
-class Deployment:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._runner: Callable[[str], tuple[Runner, float]] = lru_cache(LOADED_VERSIONS)(self._load)
         self._stopping = threading.Event()
         self._follower = threading.Thread(target=self._follow, daemon=True)
-        state = workspace.ledger.state()
-        self.view = View(state, self._served(state, state.head.incumbent), None, workspace.settings.task.horizon)
+        self._state = state = workspace.ledger.state()
+        self.view = View(self._served(state.head.incumbent), state.may_serve, workspace.settings.task.horizon)
         self.keys = Keys(state, ACTING)
         self.problem: str | None = None
         """Why the view is behind the ledger, if it is."""
@@ -78,42 +47,37 @@ class Deployment:
 
     def pinned(self, view: View, version: int) -> Served:
         """That version if it may serve, and otherwise the incumbent."""
-        if version != view.incumbent.version and view.state.may_serve(version):
+        if version != view.incumbent.version and view.may_serve(version):
             try:
-                return self._served(view.state, version)
+                return self._served(version)
             except SparError as error:
                 log.error("Version %d cannot be loaded: %s", version, error)
         return view.incumbent
-
-    def require_current(self, version: int) -> None:
-        view = self.view
-        if version != view.incumbent.version and not view.state.may_serve(version) and version != view.canary_version:
-            raise Withdrawn
 
     def refresh(self) -> None:
         state = self._workspace.ledger.state()
         if state.revision == self._seen:
             return
-        self.keys = Keys(state, ACTING)
+        self._state, self.keys = state, Keys(state, ACTING)
         # A canary stops at once, even if the version that should follow is slow to load or cannot be loaded.
         wanted, before = _canary_version(state), self.view
         canary = before.canary if wanted and wanted.number == before.canary_version else None
-        self.view = replace(before, canary=canary)
+        self.view = before._replace(canary=canary)
         horizon = (state.floor.terms.task if state.floor else self._workspace.settings.task).horizon
         try:
-            incumbent = self._served(state, state.head.incumbent)
+            incumbent = self._served(state.head.incumbent)
         except SparError:
-            self.view = View(state, before.incumbent, None, horizon)
+            self.view = View(before.incumbent, state.may_serve, horizon)
             raise
         if incumbent.version != before.incumbent.version:
             log.info("Serving version %d", incumbent.version)
-        self.view = View(state, incumbent, canary, horizon)
+        self.view = View(incumbent, state.may_serve, horizon, canary)
         if not wanted:
             self._loading = None
         elif not canary:
             if not (canary := self._loaded_canary(wanted)):
                 return
-            self.view = replace(self.view, canary=canary)
+            self.view = self.view._replace(canary=canary)
         self._seen = state.revision
 
     def _loaded_canary(self, version: Version) -> Canary | None:
@@ -126,13 +90,13 @@ class Deployment:
         return loading.result()
 
     def _load_canary(self, version: Version) -> Canary:
-        claim = self._workspace.ledger.trial(version.trial or 0).claim
+        claim = self._workspace.ledger.trial(version.trial).claim
         rows = self._workspace.policies.max_rows(policy := self._workspace.policies.get(version.digest))
-        runner = Runner(policy, interrupt=partial(self.require_current, version.number), max_rows=rows)
-        return Canary(Served(version.number, runner, _warm(runner)), claim["canary_share"], claim["max_episodes"])
+        runner = Runner(policy, interrupt=lambda: self.view.require_current(version.number), max_rows=rows)
+        return Canary(Served(version.number, runner, _warm(runner)), claim.canary_share or 0, claim.max_episodes or 0)
 
     def _require_unrevoked(self, digest: str) -> None:
-        if digest in self.view.state.revoked and digest != self.view.state.versions[self.view.incumbent.version].digest:
+        if digest in self._state.revoked and digest != self._state.versions[self.view.incumbent.version].digest:
             raise Withdrawn
 
     def _follow(self) -> None:
@@ -145,8 +109,8 @@ class Deployment:
                     log.error("Still serving version %d: %s", self.view.incumbent.version, error)
                 self.problem = str(error)
 
-    def _served(self, state: State, version: int) -> Served:
-        return Served(version, *self._runner(state.versions[version].digest))
+    def _served(self, version: int) -> Served:
+        return Served(version, *self._runner(self._state.versions[version].digest))
 
     def _load(self, digest: str) -> tuple[Runner, float]:
         rows = self._workspace.policies.max_rows(policy := self._workspace.policies.get(digest))
@@ -157,7 +121,7 @@ class Deployment:
 def _canary_version(state: State) -> Version | None:
     if state.head.paused or (state.floor and state.standing_breaches(state.floor.terms.task)):
         return None
-    return next((v for v in state.candidates if v.state is Stage.CERTIFYING and v.source == "canary"), None)
+    return next((v for v in state.candidates if v.state is Stage.CERTIFYING and v.traits.serves), None)
 
 
 def _warm(runner: Runner) -> float:

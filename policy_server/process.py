@@ -25,7 +25,7 @@ from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
 _OWN_FILES = 256
-"""CachedState free of connections: for the log, the ledger, policies, and connections that are being accepted."""
+"""Kept free of connections: for the log, the ledger, policies, and connections that are being accepted."""
 _WORKER_PATIENCE_SECONDS = 120
 """On a busy machine a worker is slow to start, and uvicorn would kill it after five."""
 

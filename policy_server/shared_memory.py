@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from spar.policy_server.engine.episode_table import TABLE_BYTES
-from spar.policy_server.http.metrics import COUNTS
 
-MAX_WORKERS = 256
+MAX_WORKERS, COUNTS = 256, 64
+"""Each worker has room for this many counters."""
 _BYTES = TABLE_BYTES + 2 * MAX_WORKERS * 8 * COUNTS
 _RAM = Path("/dev/shm")
 

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
@@ -15,9 +15,30 @@ from spar.task import Requirements, Task, Terms
 ExplorationKind = Literal["none", "gaussian", "epsilon_greedy", "softmax"]
 BoundKind = Literal["betting", "hoeffding"]
 Estimator = Literal["doubly_robust", "importance_sampling"]
-Source = Literal["shadow", "off_policy", "canary"]
 Reset = Literal["none", "actor_head", "critic_head", "heads", "last_layers", "lora", "encoder", "full"]
 Switch = Literal["hard", "polyak", "trust_region"]
+
+
+class SourceTraits(NamedTuple):
+    simulated: bool = False
+    """It uses the ledger's seeds and can read the simulator's `info`. Otherwise it reads the experience log."""
+    weighted: bool = False
+    """Its episodes are another policy's, and count by their importance weights."""
+    serves: bool = False
+    """The candidate itself answers a share of live episodes."""
+    budget: int = 2000
+
+
+SOURCES = {
+    "shadow": SourceTraits(simulated=True),
+    "off_policy": SourceTraits(weighted=True, budget=1_000_000),
+    "canary": SourceTraits(serves=True),
+}
+"""A workspace's sources of evidence, each by the name of its module in `spar.certification.evidence`."""
+if TYPE_CHECKING:
+    Source = str
+else:
+    Source = Literal[*SOURCES]
 
 
 class PolicySettings(Record):
@@ -86,9 +107,6 @@ class GateSettings(Record):
         if isinstance(self.epsilon, str):
             return abs(baseline) * float(self.epsilon[:-1]) / 100
         return self.epsilon
-
-    def episode_budget(self, source: str) -> int:
-        return self.max_episodes or (1_000_000 if source == "off_policy" else 2000)
 
 
 class PromotionSettings(Record):
@@ -292,6 +310,10 @@ class Settings(Record):
     @property
     def source(self) -> Source:
         return self.gate.evidence or ("shadow" if self.task.env else "off_policy")
+
+    @property
+    def episode_budget(self) -> int:
+        return self.gate.max_episodes or SOURCES[self.source].budget
 
     def sections(self) -> Iterator[tuple[str, Record]]:
         return ((name, section) for name, section in self if isinstance(section, Record))

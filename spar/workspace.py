@@ -1,6 +1,6 @@
 """A workspace: the folder with `spar.toml`, and where its state lies."""
 
-import logging
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from spar.data.loading import Dataset
     from spar.experience import ExperienceReader
 
-log = logging.getLogger(__name__)
 LEDGER_FILE = "ledger.db"
 
 
 class Workspace:
+    """It never changes, so threads may share it. `reloaded` gives another when `spar.toml` has been edited."""
+
     def __init__(self, folder: Path, settings: Settings | None = None, *, rescue: bool = False) -> None:
         """With `rescue`, it opens even if it has no good settings: enough to show its status and to roll back."""
         self.folder = folder = folder.resolve()
@@ -32,13 +33,13 @@ class Workspace:
         ):
             raise BadInput(f"{folder} is not a workspace. Make one with `spar init`, or name one with --dir.")
         try:
-            self.settings = settings or self.file.read()
+            self._settings = settings or self.file.read()
         except BadInput as error:
             if not rescue:
                 raise
-            self.settings, self.without_settings = self.file.storage_alone(), str(error)
+            self._settings, self.without_settings = self.file.storage_alone(), str(error)
             if floor := self.ledger.state().floor:
-                self.settings = self.settings.replace(task=floor.terms.task, requirements=floor.terms.requirements)
+                self._settings = self.settings.replace(task=floor.terms.task, requirements=floor.terms.requirements)
         files = self.settings.storage.files
         self.shared = files is not None
         """Whether policies and experience lie elsewhere, so that this machine holds only copies."""
@@ -50,6 +51,20 @@ class Workspace:
         self.metrics = folder / "training" / "metrics.v1.jsonl"
         self.checkpoint = folder / "training" / "checkpoint.npz"
         self.explored = folder / "training" / "explored"
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    def with_settings(self, settings: Settings) -> "Workspace":
+        """It keeps the ledger and the store."""
+        self.ledger  # noqa: B018  (opened now, so that both share it)
+        (other := copy(self))._settings = settings
+        return other
+
+    def reloaded(self) -> "Workspace":
+        settings = self.file.read()
+        return self if settings == self.settings else self.with_settings(settings)
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -105,6 +120,3 @@ class Workspace:
 
         starts = sorted(map(start_of, names_among(self.store.names("experience"))))
         return starts[-segments] if len(starts) > segments else 0.0
-
-    def reload(self) -> None:
-        self.settings = self.file.read()

@@ -47,7 +47,7 @@ def make_workspace(folder, model=None, base=COPY, **sections):
 def edit(workspace, **sections):
     settings = Settings.layered(workspace.settings.model_dump(), sections)
     (workspace.folder / SETTINGS_FILE).write_text(settings.commented(), encoding="utf-8")
-    workspace.reload()
+    workspace._settings = workspace.file.read()  # as if the test had opened the workspace again
 
 
 def offer(workspace, model):

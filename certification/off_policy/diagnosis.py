@@ -20,8 +20,9 @@ class Diagnosis:
         self._log, self._space = log, evaluator.candidate.actions
         self._log_ratios = np.concatenate([np.zeros(0), *(evaluator.log_ratios(part)[0] for part in log.parts())])
         self._ratios = np.exp(np.minimum(self._log_ratios, 100))
+        self._check_propensities()
 
-    def check_propensities(self) -> None:
+    def _check_propensities(self) -> None:
         """With true propensities the ratios average 1 where there is support, and less where there is none."""
         ratios = self._ratios
         if len(ratios):

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from spar.certification.simulator.pool import LocalWorker, Message
+from spar.certification.simulator.local_worker import LocalWorker, Message
 from spar.errors import SimulatorFault, first_line
 from spar.policy.spec import Policy
 from spar.task import Terms

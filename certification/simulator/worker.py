@@ -10,9 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from spar.certification import outcomes
+from spar.certification.simulator.local_worker import Message
 from spar.certification.simulator.reproducibility import SeedCheck
 from spar.episodes import Episode
 from spar.errors import BadInput, SimulatorFault, SparError
@@ -22,8 +23,6 @@ from spar.simulation.environment import spaces_in
 from spar.simulation.rollouts import Simulators
 from spar.system.processes import kill_descendants
 from spar.task import Terms
-
-Message = dict[str, Any]
 
 
 class _Withdrawn(BaseException):

@@ -115,7 +115,7 @@ def _test(claim: Claim, m: float | Array, opposite: bool = False) -> MeanTest:
     bound: Bound = Betting(float(levels.min()))
     if opposite:
         # Giving up wrongly costs only a retry, and a harmful canary costs with every episode.
-        return MeanTest(bound, levels, max(claim.delta, 0.05 if claim.source == "canary" else 0.01))
+        return MeanTest(bound, levels, max(claim.delta, 0.05 if claim.traits.serves else 0.01))
     if claim.bound == "hoeffding" and claim.max_episodes:
         bound = Hoeffding(claim.delta, claim.max_episodes)
     return MeanTest(bound, levels, claim.delta)

@@ -5,13 +5,16 @@ from collections.abc import Generator
 from contextlib import closing
 
 from spar.certification.breaches import Outlier, OutOfRange
-from spar.certification.calibration import MAX_EPISODES, Calibration, calibrate
-from spar.certification.evidence.source import source_for
+from spar.certification.calibration import calibrate
+from spar.certification.evidence import source_for
+from spar.certification.evidence.base import Start
 from spar.certification.outcomes import NOTHING
 from spar.certification.simulator.pool import RolloutPool
+from spar.claims import Calibration
 from spar.controller.actions import commit
 from spar.controller.rules import events
 from spar.errors import BadInput
+from spar.settings import SOURCES
 from spar.workspace import Workspace
 
 
@@ -35,15 +38,16 @@ def calibrate_incumbent(
     """In the simulator, or without one on the live episodes that start from now. Yields the count of episodes."""
     settings = workspace.settings
     settings.task.declared_range  # noqa: B018  (refuse before any risk is spent)
-    simulated = settings.task.env is not None and settings.source == "shadow"
-    claim = {"source": "shadow" if simulated else "canary", "max_episodes": MAX_EPISODES}
-    source, incumbent = source_for(str(claim["source"]), workspace, pool), workspace.ledger.state().head.incumbent
+    simulated = settings.task.env is not None and SOURCES[settings.source].simulated
+    name = settings.source if simulated else "canary"
+    source, incumbent = source_for(name, workspace, pool), workspace.ledger.state().head.incumbent
     try:
-        for _ in source.check(workspace.policy(incumbent), settings.terms) if simulated else ():
+        for _ in source.check(workspace.policy(incumbent)) if simulated else ():
             yield 0
-        state = commit(workspace, events.BeginCalibration(claim, seed_gap()), actor)
-        trial = workspace.ledger.trial(state.head.trials)
-        with closing(source.evidence(workspace.policy(trial.version), trial, NOTHING)) as batches:
+        state = commit(workspace, events.BeginCalibration(name, seed_gap()), actor)
+        trial = next(t for t in workspace.ledger.calibrations(state.head.incumbent) if t.number == state.head.trials)
+        start = Start(trial.first_seed, trial.started_at, trial.version)
+        with closing(source.evidence(workspace.policy(trial.version), None, start, NOTHING)) as batches:
             calibration = yield from calibrate(batches, trial.version, settings.task, trial.delta, settings.gate)
     except OutOfRange as error:
         commit(workspace, breach_of(incumbent, error.episode, error.outlier), actor)
@@ -52,15 +56,21 @@ def calibrate_incumbent(
         ) from None
     calibration = calibration.replace(dataset_mean=dataset_mean)
     floor = calibration.floor(settings.gate) if set_floor else None
-    commit(workspace, events.Calibrated(trial, calibration.model_dump(mode="json"), floor, reason), actor)
+    commit(workspace, events.Calibrated(trial, calibration, floor, reason), actor)
     return calibration
 
 
 def latest_calibration(workspace: Workspace, version: int) -> Calibration | None:
     """Of this version, for the task as it is now."""
-    for trial in reversed(workspace.ledger.trials_of(version)):
-        if trial.purpose == "calibration" and trial.result:
-            calibration = Calibration(**trial.result)
-            if calibration.task.same_returns(workspace.settings.task):
-                return calibration
-    return None
+    results = (trial.result for trial in workspace.ledger.calibrations(version))
+    return next((result for result in results if result and result.task.same_returns(workspace.settings.task)), None)
+
+
+def recalibrate(workspace: Workspace, actor: str, reason: str, seconds: float | None) -> Generator[int, None, None]:
+    """Set a new floor. Yields the count of episodes."""
+    settings = workspace.settings
+    if seconds:
+        workspace = workspace.with_settings(settings.replace(gate=settings.gate.replace(calibration_seconds=seconds)))
+    mean = dataset.mean_return(settings.task) if (dataset := workspace.dataset()) else None
+    with RolloutPool(settings.terms, settings.gate, workspace.folder) as pool:
+        yield from calibrate_incumbent(workspace, pool, actor, set_floor=True, dataset_mean=mean, reason=reason)

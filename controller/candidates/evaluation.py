@@ -3,16 +3,14 @@
 import logging
 import time
 from collections.abc import Generator
+from functools import partial
 
-import numpy as np
-
-from spar.arrays import Array
 from spar.certification import risk
 from spar.certification.breaches import OutOfRange, first_outlier
-from spar.certification.drawing import draw
-from spar.certification.evidence.source import EvidenceSource, source_for
-from spar.certification.judge import Judge
-from spar.certification.outcomes import OUTCOME
+from spar.certification.evidence import source_for
+from spar.certification.evidence.base import EvidenceSource, Start
+from spar.certification.outcomes import with_columns
+from spar.certification.plan import Pilot
 from spar.certification.screening import Screening
 from spar.certification.simulator.pool import RolloutPool
 from spar.certification.stats.projection import rising_target
@@ -23,7 +21,8 @@ from spar.controller.rules import breaches, events, floors
 from spar.controller.rules.trials import Overtaken
 from spar.errors import SimulatorFault, SparError, Unavailable, first_line
 from spar.ledger import Stage, State, Version
-from spar.settings import Settings
+from spar.policy.spec import Policy
+from spar.settings import SOURCES, Settings
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -33,18 +32,28 @@ Steps = Generator[object, None, None]
 
 def claim_for(state: State, settings: Settings, digest: str, floor: float) -> Claim:
     """What a candidate would be held to if its certification began now."""
-    gate, source = settings.gate, settings.source
+    gate, traits = settings.gate, SOURCES[settings.source]
     return Claim.checked(
         digest=digest,
         terms=settings.terms,
         floor=floor,
         delta=risk.next_share(state.head, gate),
-        source=source,
+        source=settings.source,
         bound=gate.bound,
-        max_episodes=gate.episode_budget(source),
-        estimator=gate.estimator if source == "off_policy" else None,
-        canary_share=gate.canary_share if source == "canary" else None,
+        max_episodes=settings.episode_budget,
+        estimator=gate.estimator if traits.weighted else None,
+        canary_share=gate.canary_share if traits.serves else None,
     )
+
+
+def pilot_for(workspace: Workspace, policy: Policy | None, floor: float | None) -> Pilot:
+    """For the next certification: by default of a policy like the incumbent, against the workspace's floor."""
+    state, settings = workspace.ledger.state(), workspace.settings
+    policy = policy or workspace.policy(state.head.incumbent)
+    floor = floors.current(state, workspace.reloaded().settings).value if floor is None else floor
+    with RolloutPool(settings.terms, settings.gate, workspace.folder) as pool:
+        source = source_for(settings.source, workspace, pool)
+        return source.pilot(policy, claim_for(state, settings, policy.digest, floor))
 
 
 class Evaluation:
@@ -91,7 +100,7 @@ class Evaluation:
         settings, against = workspace.settings, state.head.incumbent
         source, policy = self._source(settings.source), workspace.policy(version.number)
         if version.trial:
-            claim = Claim(**workspace.ledger.trial(version.trial).claim)
+            claim = workspace.ledger.trial(version.trial).claim
         else:
             breaches.require_none(state, settings)
             claim = claim_for(state, settings, version.digest, floors.current(state, settings).value)
@@ -116,29 +125,21 @@ class Evaluation:
         else:
             if screening and settings.gate.rising_floor and claim.rule == "floor":
                 claim = rising_target(claim, screening.pilot)
-            yield from source.check(policy, claim.terms)
-            commit(
-                workspace, events.BeginCertification(version.number, against, claim.model_dump(mode="json"), seed_gap())
-            )
+            yield from source.check(policy)
+            commit(workspace, events.BeginCertification(version.number, against, claim, seed_gap()))
 
     def _certify(self, version: Version) -> Steps:
         ledger = self._workspace.ledger
-        trial = ledger.trial(version.trial or 0)
-        judge = Judge(Claim(**trial.claim))
-        # After a crash, what was recorded stands, and the rest is drawn with the same seeds.
-        judge.add(recorded := np.frombuffer(ledger.evidence(trial.number), OUTCOME))
-        source, policy = self._source(judge.claim.source), self._workspace.policy(version.number)
-        yield from source.check(policy, judge.claim.terms)
-        batches = source.evidence(policy, trial, recorded)
-
-        def record(taken: Array) -> None:
-            if len(taken):
-                ledger.add_evidence(trial.number, judge.episodes - len(taken), taken.tobytes())
-
-        certificate = yield from draw(judge, batches, record)
-        outlier = first_outlier(judge.evidence, judge.claim.terms.task)
+        trial = ledger.trial(version.trial)
+        source, policy = self._source(trial.claim.source), self._workspace.policy(version.number)
+        yield from source.check(policy)
+        start, recorded = Start(trial.first_seed, trial.started_at, trial.version), ledger.evidence(trial.number)
+        certificate, evidence = yield from source.certify(
+            policy, trial.claim, start, with_columns(*recorded), partial(ledger.add_evidence, trial.number)
+        )
+        outlier = first_outlier(evidence, trial.claim.terms.task)
         breach = outlier and breach_of(version.number, f"episode {outlier.row + 1} of trial {trial.number}", outlier)
-        commit(self._workspace, events.Judged(trial, certificate.model_dump(mode="json"), breach))
+        commit(self._workspace, events.Judged(trial, certificate, breach))
 
     def _recovery(self, claim: Claim, state: State) -> Generator[object, None, Claim]:
         """If the incumbent is shown to be under the floor, the claim that the candidate beats it."""
@@ -157,7 +158,7 @@ class Evaluation:
 
     def _like_its_candidate(self, claim: Claim, candidate: Version) -> Claim:
         """A rung is not screened. It is held to its candidate's floor, with the estimator chosen for that."""
-        theirs = Claim(**self._workspace.ledger.trial(candidate.trial or 0).claim)
+        theirs = self._workspace.ledger.trial(candidate.trial).claim
         claim = claim.replace(floor=theirs.floor, rule=theirs.rule)
         return (
             claim.replace(estimator=theirs.estimator, margin=theirs.margin) if claim.source == theirs.source else claim

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
@@ -46,7 +46,7 @@ def show(
         return terminal.tell(then, f"At {then['time']}, {what} was deployed.", as_json)
     events = service.events(0 if as_json and not last else max(service.revision() - (last or _SHOWN), 0))
     if as_json:
-        return terminal.emit([{key: e[key] for key in e if key not in ("writes", "previous_hash")} for e in events])
+        return terminal.emit([{k: v for k, v in e.items() if k not in ("writes", "previous_hash")} for e in events])
     rows = [
         (
             e["id"],
@@ -100,7 +100,7 @@ def export(
             file.writelines(json.dumps(item) + "\n" for item in ([list(events)] if as_json else events))
 
 
-def _write_csv(events: Iterable[dict[str, Any]], file: IO[str]) -> None:
+def _write_csv(events: Iterable[Mapping[str, object]], file: IO[str]) -> None:
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     for event in events:
         if event["id"] == 1:

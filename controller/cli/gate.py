@@ -1,6 +1,6 @@
 """Commands of the gate: certifying, planning, calibrating, and certificates that others can check."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -12,12 +12,10 @@ from typer import Argument, Option
 from spar.controller import terminal
 from spar.controller.cli import options, verdicts
 from spar.controller.cli.run import stop_on_signals
-from spar.errors import BadInput, Refused
 
 if TYPE_CHECKING:
-    from spar.certification.evidence.inquiries import Inquiry
+    from spar.certification.inquiry import Inquiry
     from spar.certification.plan import Pilot
-    from spar.policy.spec import Policy
     from spar.settings import Settings
 
 app = typer.Typer()
@@ -89,51 +87,13 @@ class Question:
         settings = Settings.layered(stored.model_dump() if stored else {}, mapping, flags)
         return settings.replace(task=settings.task.with_preset())
 
-    def inquiry(self, stack: ExitStack, seed: int | None = None) -> "tuple[Inquiry, Policy | None]":
-        from spar.certification.simulator.pool import RolloutPool
-
-        if sum(source is not None for source in (self.env, self.logs, self.returns)) != 1:
-            raise BadInput("Give one source of evidence: --env, --logs or --returns.")
-        if self.floor is None:
-            raise BadInput("Give the floor to clear, with --floor.")
-        if self.policy is None and self.returns is None:
-            raise BadInput("Give the policy to certify, as an ONNX file.")
-        if (self.logging_policy and not self.logs) or (self.fit_logs and not self.logging_policy):
-            raise BadInput("--fit-logs goes with --logging-policy, and that with --logs.")
-        settings = self.settings()
-        pool = stack.enter_context(RolloutPool(settings.terms, settings.gate, Path.cwd()))
-        if self.env:
-            pool.start()  # the workers load while this process does
-
-        from spar.certification.evidence import inquiries, tables
-        from spar.claims import Claim
-        from spar.policy.loading import read_policy
+    def inquiry(self) -> "AbstractContextManager[Inquiry]":
+        from spar.certification.inquiry import Files, inquiry
         from spar.settings import PolicySettings
 
-        spaces = pool.spaces().ordered_for(settings.policy) if self.env else None
-        policy = read_policy(self.policy, settings.policy, spaces) if self.policy else None
-        columns = options.column_mapping(self.column)
-        returns = tables.read_returns(self.returns, settings.terms, columns) if self.returns else None
-        budget = settings.gate.episode_budget("shadow") if self.env else self.max_episodes
-        claim = Claim.checked(
-            digest=policy and policy.digest,
-            terms=settings.terms,
-            floor=self.floor,
-            delta=settings.gate.delta,
-            source="shadow" if self.env else "off_policy" if self.logs else "returns",
-            bound=settings.gate.bound,
-            max_episodes=budget or (len(returns) if returns is not None and self.bound == "hoeffding" else None),
-        )
-        if returns is not None:
-            return inquiries.OnReturns(claim, returns), policy
-        assert policy is not None
-        if self.logs is None:
-            return inquiries.OnSimulator(claim, policy, pool, settings.gate, seed), policy
-        theirs = PolicySettings.checked(**options.exploration_settings(self.logging_exploration))
-        logging = read_policy(self.logging_policy, theirs, policy.spec.spaces) if self.logging_policy else None
-        return inquiries.OnLogs(
-            claim, policy, self.logs, logging, self.fit_logs, columns, bool(settings.policy.inputs)
-        ), policy
+        paths = self.policy, self.logs, self.returns, self.logging_policy, self.fit_logs
+        logging = PolicySettings.checked(**options.exploration_settings(self.logging_exploration))
+        return inquiry(self.settings(), Files(*paths, logging, options.column_mapping(self.column)))
 
 
 @app.command("certify")
@@ -146,15 +106,14 @@ class Certify(Question):
 
     def __post_init__(self) -> None:
         stop_on_signals()
-        with ExitStack() as stack:
-            inquiry, policy = self.inquiry(stack, self.seed)
+        with self.inquiry() as inquiry:
             from spar.certification import folder
 
             if self.out:
                 folder.require_empty(self.out)
-            certificate, evidence = terminal.follow(inquiry.certify(), "Certifying", "episodes")
+            certificate, evidence = terminal.follow(inquiry.certify(self.seed), "Certifying", "episodes")
         if self.out:
-            folder.export(self.out, certificate, evidence, policy)
+            folder.export(self.out, certificate, evidence, inquiry.policy)
         verdicts.show_certificate(certificate, self.as_json)
         raise typer.Exit(options.EXIT_CODES[certificate.verdict])
 
@@ -171,33 +130,23 @@ class Plan(Question):
     folder: options.Dir = options.HERE
 
     def __post_init__(self) -> None:
+        stop_on_signals()
+        with terminal.progress("Drawing a pilot sample", None):
+            pilot = self._pilot()
         from spar.certification.plan import plan
 
-        stop_on_signals()
-        with ExitStack() as stack:
-            stack.enter_context(terminal.progress("Drawing a pilot sample", None))
-            pilot = self.inquiry(stack)[0].pilot() if self.env or self.logs or self.returns else self._in_workspace()
         verdicts.show_plan(plan(pilot), self.as_json)
 
-    def _in_workspace(self) -> "Pilot":
-        from spar.certification.plan import live_pilot, simulated_pilot
-        from spar.certification.simulator.pool import RolloutPool
-        from spar.controller.candidates import submitting
-        from spar.controller.candidates.evaluation import claim_for
-        from spar.controller.rules import floors
+    def _pilot(self) -> "Pilot":
+        if self.env or self.logs or self.returns:
+            with self.inquiry() as inquiry:
+                return inquiry.pilot()
+        from spar.controller.candidates import evaluation, submitting
 
         workspace = options.workspace_in(self.folder)
-        state, stored = workspace.ledger.state(), workspace.settings
-        workspace.settings = settings = self.settings(stored)
-        policy = workspace.policy(state.head.incumbent)
-        if self.policy:
-            policy = submitting.read(workspace, str(self.policy))
-        floor = floors.current(state, stored).value if self.floor is None else self.floor
-        claim = claim_for(state, settings, policy.digest, floor)
-        if settings.source != "shadow":
-            return live_pilot(claim, policy, workspace)
-        with RolloutPool(settings.terms, settings.gate, workspace.folder) as pool:
-            return simulated_pilot(claim, policy, pool, settings.gate.screening_steps)
+        workspace = workspace.with_settings(self.settings(workspace.settings))
+        policy = submitting.read(workspace, str(self.policy)) if self.policy else None
+        return evaluation.pilot_for(workspace, policy, self.floor)
 
 
 @app.command()
@@ -209,27 +158,19 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Set a new floor from the incumbent's return. This spends risk, and voids open certificates."""
-    from spar.certification.simulator.pool import RolloutPool
     from spar.controller import actions
-    from spar.controller.candidates.calibration import calibrate_incumbent
+    from spar.controller.candidates.calibration import recalibrate
     from spar.controller.operator import status
     from spar.controller.rules import events
 
     stop_on_signals()
     workspace = options.workspace_in(folder)
-    settings, task = workspace.settings, workspace.settings.task
     if floor is not None:
         actions.commit(workspace, events.DeclareFloor(floor, reason), actions.operator())
     else:
-        workspace.settings = (
-            settings.replace(gate=settings.gate.replace(calibration_seconds=seconds)) if seconds else settings
+        terminal.follow(
+            recalibrate(workspace, actions.operator(), reason, seconds), "Calibrating the floor", "episodes"
         )
-        mean = dataset.mean_return(task) if (dataset := workspace.dataset()) else None
-        with RolloutPool(settings.terms, settings.gate, workspace.folder) as pool:
-            counts = calibrate_incumbent(
-                workspace, pool, actions.operator(), set_floor=True, dataset_mean=mean, reason=reason
-            )
-            terminal.follow(counts, "Calibrating the floor", "episodes")
     (terminal.emit if as_json else status.show)(status.status(workspace))
 
 
@@ -241,22 +182,9 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a version's policy, certificate and evidence to a folder, for `spar verify`."""
-    import numpy as np
+    from spar.controller.candidates.exporting import export_version
 
-    from spar.certification.folder import export
-    from spar.certification.outcomes import OUTCOME
-    from spar.claims import Certificate
-    from spar.policy.exported import exploration_of
-
-    workspace = options.workspace_in(folder)
-    ledger, state = workspace.ledger, workspace.ledger.state()
-    chosen = state.incumbent if version is None else state.version(version)
-    if chosen.trial is None or (result := ledger.trial(chosen.trial).result) is None:
-        raise Refused(f"Version {chosen.number} has no certificate.")
-    out = out or Path(f"version-{chosen.number}")
-    policy = workspace.policy(chosen.number)
-    export(out, Certificate(**result), np.frombuffer(ledger.evidence(chosen.trial), OUTCOME), policy)
-    exploration = exploration_of(policy.spec)
+    chosen, out, exploration = export_version(options.workspace_in(folder), version, out)
     message = f"Wrote version {chosen.number} ({chosen.state}) to {out}. `spar verify {out}` checks it."
     if exploration != "none":
         message += f" It was certified with the exploration {exploration}, which policy.onnx leaves to you to add."

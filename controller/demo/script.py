@@ -196,7 +196,7 @@ class _Demo:
         for event in news:
             line = sentence(event)
             if event["kind"] == "promoted":
-                version = versions[event["version"]]
+                version = versions[event["deployed"]]
                 line = (
                     f"Version {version.number} PROMOTED: certified to average at least "
                     f"{number(version.lower_bound)}, against a floor of {number(version.floor)}."

@@ -151,9 +151,9 @@ class Registry:
             return
         run, tags = mirrored.run, {"spar.reason": version.reason[:1000]}
         if version.trial and (certificate := self._workspace.ledger.trial(version.trial).result):
-            self._client.log_dict(run, certificate, "certificate.json")
+            self._client.log_dict(run, certificate.model_dump(mode="json"), "certificate.json")
             tags |= {"spar.certificate": f"runs:/{run}/certificate.json", "spar.rule": str(version.rule)}
-            tags |= {f"spar.{key}": str(certificate[key]) for key in _CERTIFIED}
+            tags |= {f"spar.{key}": str(getattr(certificate, key)) for key in _CERTIFIED}
         for number in behind:
             self._tag(number, tags | {"spar.state": version.state.value, "spar.row": row})
             mirrored.rows[number] = row

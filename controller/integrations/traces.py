@@ -43,9 +43,14 @@ def _spans(event: Event, ledger: Ledger, resource: Any) -> Iterator[Any]:
         trace, span = (hashlib.sha256(repr((identity, candidate, *key)).encode()).digest() for key in ((), names))
         return SpanContext(int.from_bytes(trace[:16]), int.from_bytes(span[16:24]), False, TraceFlags(1))
 
-    def span(name: str, row: dict[str, Any], own: SpanContext, parent: SpanContext | None, began: Event) -> Any:
-        facts = {"version": row["number"], "digest": row["digest"], "outcome": row["state"], "actor": event["actor"]}
-        facts |= {"reason": event["reason"], "lower_bound": row["lower_bound"], "floor": row["floor"]}
+    def span(name: str, row: Version, own: SpanContext, parent: SpanContext | None, began: Event) -> Any:
+        facts: dict[str, Any] = {
+            "version": row.number,
+            "digest": row.digest,
+            "outcome": row.state.value,
+            "actor": event["actor"],
+        }
+        facts |= {"reason": event["reason"], "lower_bound": row.lower_bound, "floor": row.floor}
         return ReadableSpan(
             name,
             own,
@@ -57,19 +62,19 @@ def _spans(event: Event, ledger: Ledger, resource: Any) -> Iterator[Any]:
             instrumentation_scope=InstrumentationScope("spar"),
         )
 
-    for row in written(event, Version):
-        number, candidate = row["number"], row["rung_of"] or row["number"]
+    for row in written(event):
+        number, candidate = row.number, row.rung_of or row.number
         history = [
-            (earlier, past["state"])
+            (earlier, past.state)
             for earlier in ledger.events(version=number)
-            for past in written(earlier, Version)
-            if past["number"] == number and earlier["id"] < event["id"]
+            for past in written(earlier)
+            if past.number == number and earlier["id"] < event["id"]
         ]
         if not history or (stage := history[-1][1]) not in OPEN:
             continue
         root = context(candidate)
-        yield span(stage, row, context(candidate, number, event["id"]), root, history[-1][0])
-        if row["state"] == Stage.DEPLOYED:
+        yield span(stage.value, row, context(candidate, number, event["id"]), root, history[-1][0])
+        if row.state == Stage.DEPLOYED:
             yield span("switch", row, context(candidate, "switch", event["id"]), root, event)
-        if row["state"] not in OPEN and number == candidate and all(past in OPEN for _, past in history):
+        if row.state not in OPEN and number == candidate and all(past in OPEN for _, past in history):
             yield span("candidate", row, root, None, history[0][0])

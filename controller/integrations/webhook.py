@@ -8,7 +8,7 @@ from collections.abc import Callable
 from spar.controller.background import Cursor
 from spar.controller.operator.remote import request
 from spar.errors import Unavailable
-from spar.ledger import Stage, Version
+from spar.ledger import Stage
 from spar.ledger.audit import Event, written
 from spar.workspace import Workspace
 
@@ -25,13 +25,15 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
     def send() -> None:
         for event in cursor.unsent():
             if kind := _kind(event, workspace):
-                body = json.dumps({"type": kind, "workspace": identity} | {name: event[name] for name in _FIELDS})
+                body = json.dumps(
+                    {"type": kind, "workspace": identity} | {k: v for k, v in event.items() if k in _FIELDS}
+                )
                 now = int(time.time())
                 signature = hmac.new(secret.get_secret_value().encode(), f"{now}.{body}".encode(), "sha256")
                 headers = {"content-type": "application/json", "spar-signature": f"t={now},v1={signature.hexdigest()}"}
-                status, _ = request("POST", url.get_secret_value(), headers, body.encode(), seconds=10)
-                if not 200 <= status < 300:
-                    raise Unavailable(f"it answered {status}")
+                response = request("POST", url.get_secret_value(), headers, body.encode(), seconds=10)
+                if not response.is_success:
+                    raise Unavailable(f"it answered {response.status_code}")
 
     return send
 
@@ -39,5 +41,5 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
 def _kind(event: Event, workspace: Workspace) -> str | None:
     if event["kind"] in _TOLD:
         return str(event["kind"])
-    waits = any(row["state"] == Stage.AWAITING_APPROVAL and not row["rung_of"] for row in written(event, Version))
+    waits = any(row.state is Stage.AWAITING_APPROVAL and not row.rung_of for row in written(event))
     return "awaiting_approval" if waits and workspace.settings.promotion.approval == "operator" else None

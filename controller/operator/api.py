@@ -36,7 +36,7 @@ router = APIRouter()
 
 
 def _service(request: Request) -> Service:
-    return Service(request.app.state.workspace, request.state.actor)
+    return Service(request.app.state.workspace.reloaded(), request.state.actor)
 
 
 Caller = Annotated[Service, Depends(_service)]
@@ -164,7 +164,6 @@ def _admit(request: Request, workspace: Workspace) -> Response | None:
             return _refusal(403, "A client's token may only ask for actions.")
     elif not is_local_caller(headers):
         return _refusal(403, "With no tokens, only programs on this machine and the controller's own page may call it.")
-    workspace.reload()
     if request.method == "GET":
         return None
     if not request.state.may_act:

@@ -10,8 +10,7 @@ from spar.workspace import Workspace
 
 
 def families(workspace: Workspace) -> Iterator[Any]:
-    workspace.reload()
-    report = status(workspace)
+    report = status(workspace.reloaded())
     monitor, states = report["monitor"] or {}, [candidate["state"] for candidate in report["candidates"]]
     gauges = {
         "deployed_version": ("The ledger's incumbent.", report["deployed"]["version"]),

@@ -4,11 +4,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from spar.certification.outcomes import OUTCOME
+from spar.certification.outcomes import with_columns
 from spar.certification.stats.checks import mean_check
-from spar.claims import Claim
 from spar.controller.operator.narration import sentence
 from spar.controller.operator.status import status
 from spar.controller.rules import decide, events
@@ -42,18 +39,18 @@ def overview(workspace: Workspace) -> dict[str, Any]:
 
 def _progress(ledger: Ledger, trial: Trial) -> dict[str, Any]:
     """The lower bound after ever more episodes. The counts grow by a factor, so all cost little more than the last."""
-    drawn, count, points, mean = ledger.evidence_size(trial.number) // OUTCOME.itemsize, 1, [], None
+    drawn, count, points, mean = ledger.episodes_drawn(trial.number), 1, [], None
     while count < drawn + (trial.result is None):
         bound, mean = _after(ledger, trial.number, count)
         points.append((count, bound))
         count += max(count // (5 if count < 1000 else 2), 1)
     if trial.result:
-        return {"bounds": [*points, (drawn, trial.result["lower_bound"])], "mean": trial.result["mean"]}
+        return {"bounds": [*points, (drawn, trial.result.lower_bound)], "mean": trial.result.mean}
     return {"bounds": points, "mean": mean}
 
 
 @lru_cache(1024)
 def _after(ledger: Ledger, trial: int, count: int) -> tuple[float, float]:
     """The bound and the mean."""
-    claim, evidence = Claim(**ledger.trial(trial).claim), np.frombuffer(ledger.evidence(trial), OUTCOME)[:count]
+    claim, evidence = ledger.trial(trial).claim, with_columns(*ledger.evidence(trial))[:count]
     return float(mean_check(claim, "mean return", claim.floor).finding(evidence).bound), float(evidence["low"].mean())

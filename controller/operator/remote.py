@@ -1,31 +1,32 @@
 """The operator's service of a controller on another machine."""
 
-import http.client
 import json
+import logging
+import ssl
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
+import httpx
+
 from spar.errors import BadInput, Refused, Unavailable, first_line
 
 Report = dict[str, Any]
+logging.getLogger("httpx").setLevel(logging.WARNING)  # it would log each URL, and a webhook's is a secret
 
 
-def request(method: str, url: str, headers: dict[str, str], body: bytes | None, seconds: float) -> tuple[int, bytes]:
-    """It follows no redirect, so what it sends goes nowhere else. Errors name the host alone: a path may be secret."""
-    parts = urlsplit(url)
-    connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+def request(method: str, url: str, headers: dict[str, str], body: bytes | None, seconds: float) -> httpx.Response:
+    """It follows no redirect and uses no proxy, so what it sends goes nowhere else. Errors name only the host."""
+    host, trusted = urlsplit(url).hostname, ssl.create_default_context()  # the system's certificates
     try:
-        with closing(connect(parts.hostname or "", parts.port, timeout=seconds)) as connection:
-            connection.request(method, parts._replace(scheme="", netloc="", fragment="").geturl() or "/", body, headers)
-            response = connection.getresponse()
-            return response.status, response.read()
-    except (ValueError, http.client.InvalidURL):
-        raise BadInput(f"The URL or the token for {parts.hostname} holds something that cannot be sent.") from None
-    except (OSError, http.client.HTTPException) as error:
-        raise Unavailable(f"{parts.hostname} did not answer: {first_line(error)}") from None
+        return httpx.request(
+            method, url, headers=headers, content=body, timeout=seconds, verify=trusted, trust_env=False
+        )
+    except (ValueError, httpx.InvalidURL, httpx.LocalProtocolError):
+        raise BadInput(f"The URL or the token for {host} holds something that cannot be sent.") from None
+    except httpx.HTTPError as error:
+        raise Unavailable(f"{host} did not answer: {first_line(error)}") from None
 
 
 class RemoteService:
@@ -72,9 +73,10 @@ class RemoteService:
         query = {name: value for name, value in query.items() if value is not None}
         url = f"{self._url}/v1/{path}?{urlencode(query)}"
         headers = self._headers | {"content-type": f"application/{form}"}
-        status, content = request("GET" if body is None else "POST", url, headers, body, seconds=300)
+        response = request("GET" if body is None else "POST", url, headers, body, seconds=300)
+        status = response.status_code
         try:
-            reply: Report = json.loads(content)
+            reply: Report = response.json()
             if status == 200:
                 return reply
             detail = reply["detail"]

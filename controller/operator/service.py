@@ -69,11 +69,9 @@ class Service:
         return self.version(submit(self.workspace, source, self._actor, name).number)
 
     def version(self, number: int) -> Report:
-        from spar.certification.outcomes import OUTCOME
-
         ledger = self.workspace.ledger
         version = ledger.state().version(number)
-        episodes = ledger.evidence_size(version.trial) // OUTCOME.itemsize if version.trial else 0
+        episodes = ledger.episodes_drawn(version.trial) if version.trial else 0
         return status.describe(version) | {"episodes": episodes}
 
     def revision(self) -> int:

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from spar.certification import risk
+from spar.claims import Calibration
 from spar.controller import terminal
 from spar.controller.background import ERROR_TOPIC
 from spar.controller.rules import breaches, floors
@@ -34,7 +35,7 @@ def status(workspace: Workspace) -> dict[str, Any]:
         "floor": floor and floor.value,
         "floor_basis": floor and floor.basis,
         "floor_problem": floors.mismatch(state, settings),
-        "calibration": calibration and {key: value for key, value in calibration.items() if key != "task"},
+        "calibration": calibration and calibration.model_dump(exclude={"task"}),
         "regime": _regime(calibration, workspace),
         "return_range": settings.task.return_range,
         "paused": head.paused,
@@ -134,12 +135,12 @@ def show(report: dict[str, Any]) -> None:
         terminal.table(["Version", "State", "Bound", "Origin", "Why"], rows)
 
 
-def _regime(calibration: dict[str, Any] | None, workspace: Workspace) -> str | None:
+def _regime(calibration: Calibration | None, workspace: Workspace) -> str | None:
     """How the calibrated policy compares with the data set, with ε as the tolerance."""
-    if not calibration or calibration["dataset_mean"] is None:
+    if not calibration or calibration.dataset_mean is None:
         return None
-    gap = calibration["mean"] - calibration["dataset_mean"]
-    if abs(gap) <= workspace.settings.gate.slack(calibration["dataset_mean"]):
+    gap = calibration.mean - calibration.dataset_mean
+    if abs(gap) <= workspace.settings.gate.slack(calibration.dataset_mean):
         return "comparable"
     return "superior" if gap > 0 else "inferior"
 
@@ -155,16 +156,16 @@ def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None
         warnings.append(f"{monitor['missing_rewards']:,} live episodes lack a reward or an end, and count as the best.")
     warnings += filter(None, [breaches.obstacle(state, workspace.settings), floors.mismatch(state, workspace.settings)])
     if floor and (calibration := floor.calibration):
-        if calibration["version"] == state.head.incumbent and calibration["mean"] < floor.value:
+        if calibration.version == state.head.incumbent and calibration.mean < floor.value:
             warnings.append("The deployed policy measures under the floor. The guarantee covers only its successors.")
-        if not calibration["tight"] and floor.basis == "calibrated":
+        if not calibration.tight and floor.basis == "calibrated":
             warnings.append(
                 "Calibration ran out of time before its bounds were tight. A longer one would likely lower the floor."
             )
     if gate.delta > risk.budget(state.head, gate):
         warnings.append(f"gate.delta is {gate.delta:g}, but a budget that has been spent on cannot be raised.")
     for version in state.candidates:
-        if version.state is Stage.CERTIFYING and version.source == "canary":
+        if version.state is Stage.CERTIFYING and version.traits.serves:
             warnings.append(f"Version {version.number} is a canary: it serves some episodes, and is not certified.")
         if version.state is Stage.AWAITING_APPROVAL and not version.rung_of:
             then = "deploys it" if workspace.settings.promotion.approvers == 1 else "by two operators deploys it"

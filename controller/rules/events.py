@@ -1,11 +1,12 @@
 """What can happen to a workspace. `rules.decide` says what each event changes."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from spar.claims import Calibration, Certificate, Claim
 from spar.ledger import Floor, Stage, Trial
-from spar.ledger.records import Role
-from spar.settings import Switch
+from spar.ledger.records import CalibrationTrial, Role
+from spar.settings import Source, Switch
 
 
 @dataclass(frozen=True)
@@ -106,14 +107,14 @@ class DeclareFloor:
 
 @dataclass(frozen=True)
 class BeginCalibration:
-    claim: dict[str, Any]
+    source: Source
     seed_gap: int
 
 
 @dataclass(frozen=True)
 class Calibrated:
-    trial: Trial
-    calibration: dict[str, Any]
+    trial: CalibrationTrial
+    calibration: Calibration
     floor: float | None
     """None leaves the floor as it is."""
     reason: str = ""
@@ -140,7 +141,7 @@ class GiveUp:
 class BeginCertification:
     version: int
     against: int
-    claim: dict[str, Any]
+    claim: Claim
     seed_gap: int
 
 
@@ -161,7 +162,7 @@ class Dismiss:
 @dataclass(frozen=True)
 class Judged:
     trial: Trial
-    certificate: dict[str, Any]
+    certificate: Certificate
     breach: Breached | None = None
 
 

@@ -1,7 +1,8 @@
 """Changing the floor, which voids every open certificate."""
 
-from typing import Any, Literal
+from typing import Literal
 
+from spar.claims import Calibration
 from spar.controller.rules.events import Calibrated, DeclareFloor, Reinstate
 from spar.errors import BadInput, Refused
 from spar.ledger import Change, Floor, Stage, State, Version
@@ -85,7 +86,7 @@ def _next(
     settings: Settings,
     value: float,
     basis: Literal["declared", "calibrated", "risen"],
-    calibration: dict[str, Any] | None = None,
+    calibration: Calibration | None = None,
 ) -> Floor:
     _, top = settings.task.declared_range
     if not value < top:

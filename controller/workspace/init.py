@@ -15,7 +15,7 @@ from spar.errors import BadInput
 from spar.ledger import Ledger
 from spar.policy.loading import read_policy
 from spar.policy.spec import Policy, Spaces
-from spar.settings import Settings
+from spar.settings import SOURCES, Settings
 from spar.settings_file import SETTINGS_FILE
 from spar.simulation import seeds
 from spar.system.files import write_durably
@@ -86,7 +86,7 @@ def _build(
     commit(workspace, events.Created(uuid.uuid4().hex, workspace.policies.put(policy), origin, first_seed), actor)
     if settings.gate.floor is not None:
         commit(workspace, events.DeclareFloor(settings.gate.floor), actor)
-    elif settings.task.env and settings.source == "shadow":
+    elif settings.task.env and SOURCES[settings.source].simulated:
         counts = calibrate_incumbent(workspace, pool, actor, set_floor=True, dataset_mean=dataset_mean)
         terminal.follow(counts, "Calibrating the floor", "episodes")
     workspace.ledger.close()

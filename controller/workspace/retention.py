@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from spar.certification.evidence.source import RECENT_SEGMENTS
+from spar.certification.evidence.live import RECENT_SEGMENTS
 from spar.experience.segments import SEGMENT_SECONDS, names_among, start_of
 from spar.ledger import Stage
 from spar.workspace import Workspace
@@ -17,8 +17,8 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
 def prune(workspace: Workspace, before: float) -> None:
     """A trial that resumes reads its live episodes again, and a doubly robust one those before it too."""
     certifying = workspace.ledger.state().versions.in_stage({Stage.CERTIFYING})
-    if any(version.source != "shadow" for version in certifying):
-        began = min(workspace.ledger.trial(version.trial or 0).started_at for version in certifying)
+    if any(not version.traits.simulated for version in certifying):
+        began = min(workspace.ledger.trial(version.trial).started_at for version in certifying)
         before = min(before, began, workspace.recently(RECENT_SEGMENTS))
     for folder in ("experience", "open"):
         for file in workspace.store.names(folder):

@@ -6,7 +6,7 @@ does with that step counts for that version.
 
 import secrets
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count, islice, pairwise, repeat
 from typing import Any
@@ -17,19 +17,24 @@ from spar.arrays import Array
 from spar.experience import ExperienceWriter
 from spar.policy.noise import KeyedNoise
 from spar.policy.runner import Runner
+from spar.policy_server.engine.deployment import Deployment, Withdrawn
 from spar.policy_server.engine.episode_table import Admitted, Before, EpisodeTable
 from spar.policy_server.engine.inputs import masks_for, observations_for
 from spar.policy_server.engine.routing import Routing
 from spar.policy_server.engine.state_cache import CachedState, StateCache
-from spar.policy_server.follower import Deployment, Withdrawn
-from spar.policy_server.http import metrics
-from spar.policy_server.http.messages import Rejection
-from spar.policy_server.http.metrics import Metrics
+from spar.policy_server.engine.steps import (
+    ACTIONS,
+    FAULTS,
+    INFERENCES,
+    LOST,
+    Answer,
+    Counts,
+    Invalid,
+    Rejection,
+    Step,
+    TryAgain,
+)
 
-Row = tuple[Any, ...]
-"""The fields of `Act`, in their order."""
-Answer = tuple[Any, ...]
-"""The fields of `Action`, in their order."""
 Result = list[Answer] | Exception
 """Of one request."""
 
@@ -41,7 +46,7 @@ class _Group:
     version: int
     runner: Runner
     positions: Sequence[int]
-    rows: Sequence[Row]
+    rows: Sequence[Step]
     ids: Sequence[str]
     admitted: Sequence[Admitted]
     observations: Array
@@ -75,14 +80,14 @@ class Batch:
 
 class Acting:
     def __init__(
-        self, deployment: Deployment, places: EpisodeTable, experience: ExperienceWriter, counted: Metrics
+        self, deployment: Deployment, episodes: EpisodeTable, experience: ExperienceWriter, counts: Counts
     ) -> None:
-        self._deployment, self._places, self._experience, self._counts = deployment, places, experience, counted.counts
-        self._memory, self.routing = StateCache(), Routing(deployment)
+        self._deployment, self._episodes, self._experience, self._counts = deployment, episodes, experience, counts
+        self._cache, self.routing = StateCache(), Routing(deployment)
         self._names = map(f"{secrets.token_hex(8)}-{{:x}}".format, count())
         self._lock = threading.Lock()  # a canary's batches are committed from a thread of their own
 
-    def admit(self, requests: list[list[Row]]) -> list[Batch]:
+    def admit(self, requests: list[list[Step]]) -> list[Batch]:
         """All or none: a rejection leaves no trace. Requests that reach a canary get a batch apart."""
         rows = requests[0] if len(requests) == 1 else [row for own in requests for row in own]
         given, sent_ids, steps, rewards, echoes, _, allowed, _ = zip(*rows, strict=True)
@@ -97,7 +102,7 @@ class Acting:
         with self._lock:
             try:
                 asked = zip(ids, steps, rewards, echoes, _hashes(observations), mask_hashes, strict=True)
-                admitted = self._places.admit(asked, incumbent.version, routing.choose, before)
+                admitted = self._episodes.admit(asked, incumbent.version, routing.choose, before)
                 everything = _Group(
                     incumbent.version,
                     incumbent.runner,
@@ -114,7 +119,7 @@ class Acting:
                 for group in (group for batch in batches for group in batch.groups if group.runner.spec.states):
                     group.states = self._states(group)
             except Exception:
-                self._places.undo(reversed(before))
+                self._episodes.undo(reversed(before))
                 raise
         return batches
 
@@ -125,9 +130,7 @@ class Acting:
         except Withdrawn:
             with self._lock:
                 self._take_back(batch, {at for group in batch.groups for at in group.positions})
-            return [
-                Rejection(503, "The version that was to answer has been withdrawn. Try again.") for _ in batch.spans
-            ]
+            return [TryAgain("The version that was to answer has been withdrawn. Try again.") for _ in batch.spans]
         with self._lock:
             if len(results) == 1 and not np.count_nonzero(results[0][3]):
                 answers = self._commit(batch.groups[0], results[0])
@@ -155,16 +158,18 @@ class Acting:
                     group := everything.take(which, version, runner := self.routing.chosen[version].runner)
                 )
                 if runner.dtype != everything.runner.dtype:  # it must see what was sent, and not that rounded
-                    group.observations = observations_for(runner, [row[0] for row in group.rows], cast=False)
+                    group.observations = observations_for(runner, [row.observation for row in group.rows], cast=False)
         return [own for own in batches if own.requests]
 
     def _states(self, group: _Group) -> Array:
         if len({seed for seed, *_ in group.admitted}) < len(group.admitted):
-            raise Rejection(422, "A recurrent policy takes one step of an episode at a time.")
+            raise Invalid("A recurrent policy takes one step of an episode at a time.")
         states: list[Array] = []
         try:
             for row, (seed, step, version, _) in zip(group.rows, group.admitted, strict=True):
-                states.append(self._memory.state(seed, step, version, group.runner.graph.state_size, row[7], row[4]))
+                states.append(
+                    self._cache.state(seed, step, version, group.runner.graph.state_size, row.state, row.version)
+                )
         except Rejection as rejection:
             rejection.row = group.positions[len(states)]
             raise
@@ -173,7 +178,7 @@ class Acting:
     def _run(self, group: _Group, waited: bool) -> _Actions:
         runner, noise = group.runner, None
         if waited:
-            self._deployment.require_current(group.version)
+            self._deployment.view.require_current(group.version)
         if runner.explores or runner.spec.samples:
             seeds, steps, *_ = zip(*group.admitted, strict=True)
             # A client that asks again with another mask has seen the first draw, so it gets another.
@@ -212,27 +217,22 @@ class Acting:
             at: step for group in batch.groups for at, step in zip(group.positions, group.admitted, strict=True)
         }
         latest_first = sorted(positions, reverse=True)
-        self._places.undo(batch.before[at] for at in latest_first if self._places.holds(batch.before[at], admitted[at]))
+        self._episodes.undo(
+            batch.before[at] for at in latest_first if self._episodes.holds(batch.before[at], admitted[at])
+        )
 
     def _log_faults(self, group: _Group) -> None:
-        self._counts[metrics.FAULTS] += len(group.ids)
+        self._counts[FAULTS] += len(group.ids)
         _, _, _, rewards, _, contexts, *_ = zip(*group.rows, strict=True)
-        steps = [step for _, step, _, _ in group.admitted]
-        self._log(
-            episode_id=group.ids,
-            step=steps,
-            version=group.version,
-            previous_reward=rewards,
-            context=contexts,
-            end="fault",
-        )
+        sent = {"episode_id": group.ids, "previous_reward": rewards, "context": contexts}
+        self._log(step=[step for _, step, _, _ in group.admitted], version=group.version, end="fault", **sent)
 
     def _commit(self, group: _Group, result: _Actions) -> list[Answer]:
         runner, ids, (actions, log_probs, states, _) = group.runner, group.ids, result
         seeds, steps, versions, retries = zip(*group.admitted, strict=True)
         if group.states is not None:
             for seed, step, before, after in zip(seeds, steps, group.states, states, strict=True):
-                self._memory.keep(seed, CachedState(step, group.version, before.copy(), after.copy()))
+                self._cache.keep(seed, CachedState(step, group.version, before.copy(), after.copy()))
         _, sent_ids, sent_steps, rewards, _, contexts, *_ = zip(*group.rows, strict=True)
         columns: dict[str, Any] = {
             "episode_id": ids,
@@ -252,19 +252,20 @@ class Acting:
             columns = {name: _take(column, new) for name, column in columns.items()}
         if columns["episode_id"]:
             self._log(version=group.version, **columns)
-        self._counts[metrics.INFERENCES] += 1
-        self._counts[metrics.ACTIONS] += len(ids)
-        following: Iterable[Any] = repeat(None) if group.states is None else states.tolist()
-        return list(zip(actions.tolist(), versions, ids, steps, log_probs, following, strict=False))
+        self._counts[INFERENCES] += 1
+        self._counts[ACTIONS] += len(ids)
+        following: Any = repeat(None) if group.states is None else states.tolist()
+        answers = zip(actions.tolist(), versions, ids, steps, log_probs, following, strict=False)
+        return list(map(tuple.__new__, repeat(Answer), answers))
 
     def _log(self, **columns: Any) -> None:
         if not self._experience.append(**columns):
-            self._counts[metrics.LOST] += len(columns["episode_id"])
+            self._counts[LOST] += len(columns["episode_id"])
 
 
 def _fault(version: int, row: int) -> Rejection:
     why = "no finite, allowed action for this observation, or none within its limits on time and memory"
-    return Rejection(422, f"Version {version} gives {why}.", row)
+    return Invalid(f"Version {version} gives {why}.", row)
 
 
 def _take(column: Any, which: list[int]) -> Any:

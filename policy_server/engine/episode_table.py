@@ -1,6 +1,6 @@
 """Where each episode stands: a hash table of fixed size, which all of a server's workers read and write.
 
-It takes no locks, because an episode's requests come one after another. At worst two workers take one free place
+It takes no locks, because an episode's requests come one after another. At worst two workers take one free slot
 at once, and an episode is forgotten, as it would be by a restart.
 """
 
@@ -10,28 +10,28 @@ from collections.abc import Callable, Iterable
 from random import getrandbits
 from typing import NamedTuple
 
-from spar.policy_server.http.messages import MAX_STEP, Rejection
+from spar.policy_server.engine.steps import MAX_STEP, Conflict, TooManyEpisodes
 
-_PLACE = struct.Struct("qQiiIIII")
-_SIZE, _WAYS = _PLACE.size, 8
+_SLOT = struct.Struct("qQiiIIII")
+_SIZE, _WAYS = _SLOT.size, 8
 TABLE_BYTES = 2**20 * _SIZE
 _TICKS_PER_SECOND = 10
 ENDED, OWED, REWARDED, RETRIED = 1, 2, 4, 8
 """Flags. `OWED`: some step's reward did not come with a request. The last two say what has happened at step 0."""
 
-Step = tuple[str, int | None, float | None, int | None, int, int]
+Asked = tuple[str, int | None, float | None, int | None, int, int]
 """As the client sent it: episode id, step, reward and version. Then the hashes of the observation and of the mask."""
 Admitted = tuple[int, int, int, bool]
 """The seed of the episode's randomness, its step, the version that answers, and whether this is a retry."""
 Choice = Callable[[int | None, int | None, int], int]
 """The version that answers, from the one that the episode has had, the one echoed, and the step."""
 Before = tuple[int, tuple[int, ...]]
-"""Where a place lies in the table, and what it held before a step was admitted."""
+"""Where a slot lies in the table, and what it held before a step was admitted."""
 
 
 class Slot(NamedTuple):
     key: int
-    """The hash of the episode's id. Zero marks a place that was never used."""
+    """The hash of the episode's id. Zero marks a slot that was never used."""
     seed: int
     step: int
     version: int
@@ -50,9 +50,9 @@ class EpisodeTable:
         self._table, self._keys = table, table.cast("q")
         self._buckets, self._timeout = len(table) // (_WAYS * _SIZE), timeout * _TICKS_PER_SECOND
 
-    def admit(self, steps: Iterable[Step], incumbent: int, choose: Choice, before: list[Before]) -> list[Admitted]:
+    def admit(self, steps: Iterable[Asked], incumbent: int, choose: Choice, before: list[Before]) -> list[Admitted]:
         """Move each episode on, and add to `before` what `undo` needs to take that back."""
-        table, keys, buckets, read, write = self._table, self._keys, self._buckets, _PLACE.unpack_from, _PLACE.pack_into
+        table, keys, buckets, read, write = self._table, self._keys, self._buckets, _SLOT.unpack_from, _SLOT.pack_into
         now, oldest = _now(), _now() - self._timeout
         admitted: list[Admitted] = []
         for name, step, reward, echo, observation, mask in steps:
@@ -61,9 +61,9 @@ class EpisodeTable:
             if keys[at // 8] != key:
                 at = self._find(key, at, oldest)
                 if at < 0:
-                    raise Rejection(429, "Too many episodes are open. End some, or add a server.", len(admitted))
-            before.append((at, place := read(table, at)))
-            found, seed, last, version, flags, last_observation, last_mask, heard_at = place
+                    raise TooManyEpisodes("Too many episodes are open. End some, or add a server.", len(admitted))
+            before.append((at, slot := read(table, at)))
+            found, seed, last, version, flags, last_observation, last_mask, heard_at = slot
             known, retry = found == key and heard_at >= oldest, False
             if step is None:
                 step = last + 1 if known and not flags & ENDED and last < MAX_STEP else 0
@@ -75,7 +75,7 @@ class EpisodeTable:
             elif known and step:
                 if step <= last or flags & ENDED:
                     where = "has ended" if flags & ENDED else f"is past step {step}: its next step is {last + 1}"
-                    raise Rejection(409, f"This episode {where}.", len(admitted))
+                    raise Conflict(f"This episode {where}.", len(admitted))
                 flags = OWED if reward is None or step > last + 1 else flags & OWED
                 if version != incumbent:
                     version = choose(version, echo, step)
@@ -87,36 +87,36 @@ class EpisodeTable:
 
     def undo(self, before: Iterable[Before]) -> None:
         """Give them latest first."""
-        for at, place in before:
-            _PLACE.pack_into(self._table, at, *place)
+        for at, slot in before:
+            _SLOT.pack_into(self._table, at, *slot)
 
     def holds(self, before: Before, admitted: Admitted) -> bool:
         """Whether nothing has moved this episode on since that step was admitted."""
-        return _PLACE.unpack_from(self._table, before[0])[1:3] == admitted[:2]
+        return _SLOT.unpack_from(self._table, before[0])[1:3] == admitted[:2]
 
     def get(self, name: str) -> Slot | None:
-        place = Slot(*_PLACE.unpack_from(self._table, max(self._of(name), 0)))
-        return place if place.key == (hash(name) or 1) and place.heard_at >= _now() - self._timeout else None
+        slot = Slot(*_SLOT.unpack_from(self._table, max(self._of(name), 0)))
+        return slot if slot.key == (hash(name) or 1) and slot.heard_at >= _now() - self._timeout else None
 
-    def end(self, name: str, place: Slot, owed: bool) -> None:
-        self.put(name, place._replace(flags=place.flags | ENDED | OWED * owed, heard_at=_now()))
+    def end(self, name: str, slot: Slot, owed: bool) -> None:
+        self.put(name, slot._replace(flags=slot.flags | ENDED | OWED * owed, heard_at=_now()))
 
-    def put(self, name: str, place: Slot) -> None:
+    def put(self, name: str, slot: Slot) -> None:
         if (at := self._of(name)) >= 0:
-            _PLACE.pack_into(self._table, at, *place)
+            _SLOT.pack_into(self._table, at, *slot)
 
     def _of(self, name: str) -> int:
         key = hash(name) or 1
         return self._find(key, key % self._buckets * _WAYS * _SIZE, _now() - self._timeout)
 
     def _find(self, key: int, bucket: int, oldest: float) -> int:
-        """The key's place, or one to take, or -1. An episode past its first step gives way only when it is over."""
+        """The key's slot, or one to take, or -1. An episode past its first step gives way only when it is over."""
         keys = self._keys[bucket // 8 : (bucket + _WAYS * _SIZE) // 8 : _SIZE // 8].tolist()
         if key in keys or (key := 0) in keys:
             return bucket + keys.index(key) * _SIZE
         best, found = 2**32, -1
         for way, (_, _, step, _, flags, _, _, heard_at) in enumerate(
-            _PLACE.iter_unpack(self._table[bucket : bucket + _WAYS * _SIZE])
+            _SLOT.iter_unpack(self._table[bucket : bucket + _WAYS * _SIZE])
         ):
             if heard_at < best and (step == 0 or flags & ENDED or heard_at < oldest):
                 best, found = heard_at, bucket + way * _SIZE

@@ -10,7 +10,7 @@ from spar.arrays import Array
 from spar.policy.graph import split
 from spar.policy.masks import find_mask, mask_key
 from spar.policy.runner import Runner
-from spar.policy_server.http.messages import Rejection
+from spar.policy_server.engine.steps import Invalid, Rejection
 
 
 def observations_for(runner: Runner, given: Sequence[Any], cast: bool = True) -> Array:
@@ -44,9 +44,9 @@ def masks_for(runner: Runner, given: Sequence[Any], observations: Sequence[Any])
         return None
     for row, mask in enumerate(given):
         if mask is not None and not n_actions:
-            raise Rejection(422, "action_mask: needs a policy with a known number of discrete actions", row)
+            raise Invalid("action_mask: needs a policy with a known number of discrete actions", row)
         if mask is not None and (len(mask) != n_actions or not any(mask)):
-            raise Rejection(422, f"action_mask: must have {n_actions} entries, and allow at least one", row)
+            raise Invalid(f"action_mask: must have {n_actions} entries, and allow at least one", row)
     return np.array([[True] * (n_actions or 0) if mask is None else mask for mask in given], bool)
 
 
@@ -55,7 +55,7 @@ def _observations(runner: Runner, given: Sequence[Any], cast: bool) -> Array:
     if parts and isinstance(given[0], dict):
         names = dict(parts).keys()
         if not all(isinstance(row, dict) and names in (row.keys(), row.keys() - {mask_key(row)}) for row in given):
-            raise Rejection(422, f"observation: must have the parts {', '.join(dict(parts))}")
+            raise Invalid(f"observation: must have the parts {', '.join(dict(parts))}")
         pieces = [_shaped([row[name] for row in given], shape, f"observation.{name}") for name, shape in parts]
         observations = np.concatenate([piece.reshape(len(given), -1) for piece in pieces], axis=1)
     else:
@@ -72,9 +72,9 @@ def _shaped(given: Sequence[Any], shape: tuple[int, ...], name: str) -> Array:
     try:
         array = np.array(given, None if isinstance(given[0], np.ndarray) else np.float64)
     except (ValueError, TypeError):
-        raise Rejection(422, f"{name}: must be numbers of shape {list(shape)}") from None
+        raise Invalid(f"{name}: must be numbers of shape {list(shape)}") from None
     if array.shape[1:] != shape:
-        raise Rejection(422, f"{name}: has shape {list(array.shape[1:])}, and the policy takes {list(shape)}")
+        raise Invalid(f"{name}: has shape {list(array.shape[1:])}, and the policy takes {list(shape)}")
     return array
 
 
@@ -87,7 +87,7 @@ def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
         with np.errstate(invalid="ignore"):
             if ((cast := array.astype(dtype)) == array).all():
                 return cast
-    raise Rejection(422, f"observation: must hold only finite numbers that fit {dtype}")
+    raise Invalid(f"observation: must hold only finite numbers that fit {dtype}")
 
 
 @cache

@@ -4,7 +4,7 @@ import random
 from collections import deque
 from typing import Self
 
-from spar.policy_server.follower import Canary, Deployment
+from spar.policy_server.engine.deployment import Canary, Deployment
 
 _MOST_CANARY_BATCHES = 64
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spar.arrays import Array
-from spar.policy_server.http.messages import Rejection
+from spar.policy_server.engine.steps import Conflict, Invalid
 
 MAX_BYTES = 128 * 2**20
 _OVERHEAD_BYTES = 1024
@@ -45,12 +45,12 @@ class StateCache:
         if sent is not None:
             state = np.array(sent, np.float64)
             if state.shape != (size,) or not np.abs(state).max() <= np.finfo(np.float32).max:
-                raise Rejection(422, f"state: must be the {size} numbers of the last reply")
+                raise Invalid(f"state: must be the {size} numbers of the last reply")
             return state.astype(np.float32)
         if step == 0:
             return np.zeros(size, np.float32)
         if kept is None or kept.step != step - 1:
-            raise Rejection(409, "This process lacks the episode's recurrent state. Send the last reply's `state`.")
+            raise Conflict("This process lacks the episode's recurrent state. Send the last reply's `state`.")
         return kept.after
 
     def keep(self, seed: int, kept: CachedState) -> None:

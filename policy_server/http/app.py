@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, nullcontext
-from itertools import repeat
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -12,10 +11,16 @@ from spar.policy_server import shared_memory
 from spar.policy_server.engine.acting import Acting
 from spar.policy_server.engine.episode_table import EpisodeTable
 from spar.policy_server.engine.rewards import Rewards
-from spar.policy_server.follower import Deployment
+from spar.policy_server.engine.steps import (
+    LOST,
+    Rejection,
+    Step,
+    steps_of,
+)
+from spar.policy_server.follower import Follower
 from spar.policy_server.http import inference_protocol, metrics
 from spar.policy_server.http.batching import Batcher
-from spar.policy_server.http.messages import Act, ActBatch, Action, Actions, End, Ended, Rejection, Reward, Rewarded
+from spar.policy_server.http.messages import Act, ActBatch, Action, Actions, End, Ended, Reward, Rewarded
 from spar.policy_server.http.router import Router
 from spar.policy_server.http.tracing import Tracing
 from spar.system import telemetry
@@ -28,14 +33,12 @@ def create_app(
     workspace: Workspace, memory: shared_memory.SharedFile | None = None, draining: Callable[[], bool] = lambda: False
 ) -> Router:
     """`memory` is what this worker shares with others."""
-    settings, deployment = workspace.settings.server, Deployment(workspace)
+    settings, deployment = workspace.settings.server, Follower(workspace)
     common, experience = shared_memory.Shared(memory), ExperienceWriter(workspace.outbox)
-    counted, places = (
-        metrics.Metrics(common.own_counts, common.all_counts),
-        EpisodeTable(common.table, settings.episode_timeout),
-    )
-    batcher = Batcher(Acting(deployment, places, experience, counted), deployment)
-    rewards = Rewards(deployment, places, experience, counted, settings.reward_window)
+    counted = metrics.Metrics(common.own_counts, common.all_counts)
+    episodes = EpisodeTable(common.table, settings.episode_timeout)
+    batcher = Batcher(Acting(deployment, episodes, experience, counted.counts), deployment)
+    rewards = Rewards(deployment, episodes, experience, counted.counts, settings.reward_window)
     tracing = None
     with telemetry.optional("Tracing"):
         tracing = Tracing(exporters) if (exporters := telemetry.exporters("traces")) else None
@@ -60,14 +63,14 @@ def create_app(
     @router.post("/v1/act", Action)
     async def act(request: Act) -> dict[str, Any]:
         """The action for an observation."""
-        ((action, version, name, step, log_prob, state),) = await batcher.answer([tuple(vars(request).values())])
+        ((action, version, name, step, log_prob, state),) = await batcher.answer([Step(**vars(request))])
         reply = {"action": action, "version": version, "episode_id": name, "step": step, "log_prob": log_prob}
         return reply if state is None else reply | {"state": state}
 
     @router.post("/v1/act/batch", Actions)
     async def act_batch(request: ActBatch) -> dict[str, Any]:
         """The actions for many observations."""
-        rows = list(zip(*(column or repeat(None) for column in vars(request).values()), strict=False))
+        rows = steps_of(**{name.removesuffix("s"): column for name, column in vars(request).items()})
         try:
             return dict(zip(_ACTIONS, zip(*await batcher.answer(rows), strict=True), strict=True))
         except Rejection as rejection:
@@ -78,12 +81,12 @@ def create_app(
     @router.post("/v1/episodes/{episode_id:path}/end", Ended)
     async def end(episode_id: str, request: End) -> dict[str, Any]:
         """End an episode with its last reward."""
-        return rewards.end(episode_id, request)
+        return {"episode_id": episode_id, "steps": rewards.end(episode_id, **vars(request))}
 
     @router.post("/v1/rewards", Rewarded)
     async def reward(request: Reward) -> dict[str, Any]:
         """A reward that arrives late."""
-        return rewards.late(request)
+        return {"status": "accepted" if rewards.late(**vars(request)) else "too_late"}
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
@@ -98,7 +101,7 @@ def create_app(
             "status": "draining" if draining() else "ready",
             "version": deployment.view.incumbent.version,
             "problem": deployment.problem or experience.problem,
-            "records_lost": int(counted.total(metrics.LOST)),
+            "records_lost": int(counted.total(LOST)),
         }
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})

@@ -6,9 +6,15 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from spar.policy_server.engine.acting import Acting, Answer, Batch, Result, Row
-from spar.policy_server.follower import Deployment
-from spar.policy_server.http.messages import MAX_ROWS, Rejection
+from spar.policy_server.engine.acting import Acting, Batch, Result
+from spar.policy_server.engine.deployment import Deployment
+from spar.policy_server.engine.steps import (
+    Answer,
+    Rejection,
+    Step,
+    TryAgain,
+)
+from spar.policy_server.http.messages import MAX_ROWS
 
 MAX_WAITING_ROWS = 4 * MAX_ROWS
 MAX_WAIT_SECONDS = 10
@@ -28,7 +34,7 @@ class _Later(NamedTuple):
 
 
 _Outcome = Result | _Later
-_Waiting = tuple[list[Row], "asyncio.Future[list[Answer]]", float]
+_Waiting = tuple[list[Step], "asyncio.Future[list[Answer]]", float]
 
 
 class Batcher:
@@ -39,7 +45,7 @@ class Batcher:
         self._scheduled = self._crowded = self._on_thread = False
         self._thread, self._canary_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
-    async def answer(self, rows: list[Row]) -> list[Answer]:
+    async def answer(self, rows: list[Step]) -> list[Answer]:
         loop, first = asyncio.get_running_loop(), not self._scheduled
         if first:
             self._scheduled = True
@@ -56,7 +62,7 @@ class Batcher:
         now = time.monotonic()
         stalled = self._waiting and self._waiting[0][2] < now - MAX_WAIT_SECONDS
         if stalled or self._waiting_rows + len(rows) > MAX_WAITING_ROWS:
-            raise Rejection(503, "The server is overloaded. Try again.")
+            raise TryAgain("The server is overloaded. Try again.")
         self._waiting.append((rows, future := loop.create_future(), now))
         self._waiting_rows += len(rows)
         return await future
@@ -96,13 +102,13 @@ class Batcher:
         if self._waiting:
             loop.call_soon(self._next, loop)
 
-    def _timed(self, calls: list[list[Row]], count: int) -> list[_Outcome]:
+    def _timed(self, calls: list[list[Step]], count: int) -> list[_Outcome]:
         began = time.perf_counter()
         results = self._results(calls)
         self._row_seconds = (time.perf_counter() - began) / count
         return results
 
-    def _results(self, calls: list[list[Row]]) -> list[_Outcome]:
+    def _results(self, calls: list[list[Step]]) -> list[_Outcome]:
         """One request's mistake is no other's: a batch that cannot be admitted is halved. No policy has run by then."""
         try:
             batches = self._acting.admit(calls)
@@ -141,4 +147,4 @@ def _resolve(loop: asyncio.AbstractEventLoop, future: "asyncio.Future[list[Answe
 
 def _bare(error: Exception) -> Exception:
     """A refusal without its traceback, whose frames would keep the request's numbers in memory."""
-    return Rejection(error.status, error.detail, error.row) if isinstance(error, Rejection) else error
+    return type(error)(error.detail, error.row) if isinstance(error, Rejection) else error

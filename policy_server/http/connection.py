@@ -18,7 +18,8 @@ import httptools
 from fastapi import Response
 from starlette.types import Message
 
-from spar.policy_server.http.messages import Rejection
+from spar.policy_server.engine.steps import Rejection
+from spar.policy_server.http.messages import HttpError
 from spar.policy_server.http.router import Headers, Router
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ class Connection(asyncio.Protocol):
     def _refuse(self, status: int, last: bool) -> None:
         """At once. The rest of the body is read and dropped, so that the client gets to see the answer."""
         detail = "The body is over the limit of 16 MiB." if status == 413 else "The server is overloaded. Try again."
-        self._take(Rejection(status, detail), last)
+        self._take(HttpError(status, detail), last)
         self._body, self._refused = bytearray(), True
         self._hold(0)
 

@@ -13,12 +13,18 @@ from fastapi.responses import JSONResponse
 from spar.arrays import Array
 from spar.policy.graph import split
 from spar.policy.runner import Runner
-from spar.policy_server.engine.acting import Answer, Row
+from spar.policy_server.engine.deployment import Deployment, Served
 from spar.policy_server.engine.rewards import Rewards
-from spar.policy_server.follower import Deployment, Served
+from spar.policy_server.engine.steps import (
+    MAX_STEP,
+    Answer,
+    NotFound,
+    Rejection,
+    Step,
+)
 from spar.policy_server.http import tensors
 from spar.policy_server.http.batching import Batcher
-from spar.policy_server.http.messages import MAX_ROWS, MAX_STEP, End, Rejection
+from spar.policy_server.http.messages import MAX_ROWS, HttpError, status_of
 from spar.policy_server.http.router import Router
 from spar.policy_server.http.tensors import DATATYPE_OF, Failure, Infer, Inferred, Parameters
 
@@ -36,13 +42,13 @@ def add_endpoints(
 
     def served(model: str, version: str | None) -> Served:
         view, number = deployment.view, _number(model, version)
-        if number is not None and not view.state.may_serve(number):
-            raise Rejection(404, f"Version {number} has not been deployed, or is revoked.")
+        if number is not None and not view.may_serve(number):
+            raise NotFound(f"Version {number} has not been deployed, or is revoked.")
         return deployment.pinned(view, number or view.incumbent.version)
 
     @app.exception_handler(Rejection)
     async def refuse(_: Any, rejection: Rejection) -> Response:
-        return JSONResponse({"error": rejection.detail}, rejection.status)
+        return JSONResponse({"error": rejection.detail}, status_of(rejection))
 
     @app.get("/v2")
     async def server_metadata() -> dict[str, Any]:
@@ -74,12 +80,11 @@ def add_endpoints(
         types = _output_types(runner)
         for output in request.outputs or ():
             if output.name not in types:
-                raise Rejection(400, f"There is no output {output.name}. There are: {', '.join(types)}.")
+                raise HttpError(400, f"There is no output {output.name}. There are: {', '.join(types)}.")
         answers = await batcher.answer(_rows(runner, request, echo))
         if (options := request.parameters) and options.sequence_end and (options.episode_id or options.sequence_id):
-            _, _, name, step, *_ = answers[0]
-            rewards.end(name, End(step=step + 1, terminated=options.terminated))
-        head = {"model_name": MODEL, "model_version": str(answers[0][1])}
+            rewards.end(answers[0].episode_id, step=answers[0].step + 1, terminated=options.terminated)
+        head = {"model_name": MODEL, "model_version": str(answers[0].version)}
         return tensors.reply(head, _outputs(runner, types, answers), request)
 
     @app.get(f"{_MODEL}/ready", responses=_UNKNOWN)
@@ -111,9 +116,9 @@ def _outputs(runner: Runner, types: dict[str, np.dtype[Any]], answers: list[Answ
 
 def _number(model: str, version: str | None) -> int | None:
     if model != MODEL:
-        raise Rejection(404, f"The only model is named {MODEL}.")
+        raise NotFound(f"The only model is named {MODEL}.")
     if version is not None and not (version.isdecimal() and len(version) < 10 and 0 < int(version) < MAX_STEP):
-        raise Rejection(404, "A version is a number from 1.")
+        raise NotFound("A version is a number from 1.")
     return None if version is None else int(version)
 
 
@@ -148,16 +153,16 @@ def _metadata(served: Served) -> dict[str, Any]:
     }
 
 
-def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Row]:
+def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Step]:
     spec, ports = runner.spec, runner.graph.session.inputs
     given: dict[str, Array] = {tensor.name: vars(tensor)["data"] for tensor in request.inputs}
     mask = spec.mask or "action_mask"
     if given.keys() - {*ports, mask} or not given.keys() >= {*spec.inputs} or len(given) < len(request.inputs):
-        raise Rejection(400, f"The model's inputs are {', '.join(ports)}, and it needs {', '.join(spec.inputs)}.")
+        raise HttpError(400, f"The model's inputs are {', '.join(ports)}, and it needs {', '.join(spec.inputs)}.")
     parts = [given[name] for name in spec.inputs]
     count = len(parts[0]) if parts[0].ndim else 0
     if not 0 < count <= MAX_ROWS or any(part.shape[:1] != (count,) for part in (*parts, given.get(mask, parts[0]))):
-        raise Rejection(400, f"Every input's first axis must be the same batch, of 1 to {MAX_ROWS:,} rows.")
+        raise HttpError(400, f"Every input's first axis must be the same batch, of 1 to {MAX_ROWS:,} rows.")
     observations: Any = parts[0]
     names = spec.flattened or tuple(dict(spec.spaces.parts))
     if spec.flattened and observations.shape[1:] == spec.spaces.observation_shape:
@@ -170,10 +175,10 @@ def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Row]:
     options = request.parameters or _NO_PARAMETERS
     name = options.episode_id or (str(options.sequence_id)[:256] if options.sequence_id else None)
     if name and count > 1:
-        raise Rejection(400, "An episode id goes with one row. For batches of episodes, use /v1/act/batch.")
+        raise HttpError(400, "An episode id goes with one row. For batches of episodes, use /v1/act/batch.")
     step = 0 if options.sequence_start else options.step
     return [
-        (observation, name, step, options.reward, echo, options.context, allowed, state)
+        Step(observation, name, step, options.reward, echo, options.context, allowed, state)
         for observation, allowed, state in zip(observations, masks, states, strict=False)
     ]
 
@@ -184,4 +189,4 @@ def _states(runner: Runner, given: dict[str, Array], count: int) -> Array:
         with np.errstate(over="ignore"):
             return runner.graph.gather([given[name] for name in names], count)
     except (KeyError, ValueError):
-        raise Rejection(400, f"Send all or none of {', '.join(names)}, in the shapes that the model gave.") from None
+        raise HttpError(400, f"Send all or none of {', '.join(names)}, in the shapes that the model gave.") from None

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, model_validator
 from typing_extensions import TypeAliasType
 
+from spar.policy_server.engine.steps import MAX_STEP, Conflict, Invalid, NotFound, Rejection, TooManyEpisodes, TryAgain
+
 MAX_ROWS = 4096
-MAX_STEP = 2**31 - 2
 
 _IN_TURN, _FAIL_FAST = Field(union_mode="left_to_right"), Field(fail_fast=True)
 _Vector = Annotated[list[StrictFloat], _FAIL_FAST]
@@ -21,13 +22,19 @@ Count = Annotated[int, Field(ge=0, le=MAX_STEP)]
 Mask = Annotated[list[bool], _FAIL_FAST]
 State = _Vector
 _COLUMN = Field(min_length=1, max_length=MAX_ROWS, fail_fast=True)
+_STATUSES = {Invalid: 422, Conflict: 409, NotFound: 404, TooManyEpisodes: 429, TryAgain: 503}
 
 
-class Rejection(Exception):
-    """A request that is not answered, and why. `row` is the one at fault in a batch."""
+class HttpError(Rejection):
+    """A request that is refused before it reaches the engine."""
 
-    def __init__(self, status: int, detail: str, row: int | None = None) -> None:
-        self.status, self.detail, self.row = status, detail, row
+    def __init__(self, status: int, detail: str) -> None:
+        super().__init__(detail)
+        self.status = status
+
+
+def status_of(rejection: Rejection) -> int:
+    return rejection.status if isinstance(rejection, HttpError) else _STATUSES[type(rejection)]
 
 
 class Request(BaseModel):

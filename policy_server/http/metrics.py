@@ -14,12 +14,12 @@ _COUNTERS = {
     "spar_policy_faults": "Observations for which the policy gave no usable action.",
     "spar_records_lost": "Records that could not be written to the experience log.",
 }
-ACTIONS, INFERENCES, ENDED, LATE_REWARDS, TOO_LATE, FAULTS, LOST, _SECONDS, _FIRST_STATUS = range(len(_COUNTERS) + 2)
+"""In the order of the engine's indices."""
+_SECONDS, _FIRST_STATUS = len(_COUNTERS), len(_COUNTERS) + 1
 _STATUSES = (200, 400, 401, 403, 404, 409, 413, 415, 422, 429, 503)
 _AT_STATUS = {status: at for at, status in enumerate(_STATUSES, _FIRST_STATUS)}
 _BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, float("inf"))
 _FIRST_BOUND = _FIRST_STATUS + len(_STATUSES)
-COUNTS = _FIRST_BOUND + len(_BOUNDS)
 
 
 class Metrics:
@@ -33,7 +33,7 @@ class Metrics:
         counts[_SECONDS] += seconds
 
     def total(self, which: int) -> float:
-        return sum(self._everyone[which::COUNTS])
+        return sum(self._everyone[which :: len(self.counts)])
 
     def families(self, version: int, following: bool) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -49,5 +49,7 @@ class Metrics:
             requests.add_metric([str(status)], self.total(at))
         yield requests
         labels = [*map(str, _BOUNDS[:-1]), "+Inf"]
-        buckets = list(zip(labels, accumulate(map(self.total, range(_FIRST_BOUND, COUNTS))), strict=True))
+        buckets = list(
+            zip(labels, accumulate(map(self.total, range(_FIRST_BOUND, _FIRST_BOUND + len(_BOUNDS)))), strict=True)
+        )
         yield HistogramMetricFamily("spar_request_seconds", "Time to answer a POST.", buckets, self.total(_SECONDS))

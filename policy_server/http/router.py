@@ -17,8 +17,9 @@ from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
 from spar.ledger.access import is_local_caller
-from spar.policy_server.follower import Deployment
-from spar.policy_server.http.messages import MAX_ROWS, Problem, Rejection, Request
+from spar.policy_server.engine.steps import Invalid, NotFound, Rejection
+from spar.policy_server.follower import Follower
+from spar.policy_server.http.messages import MAX_ROWS, HttpError, Problem, Request, status_of
 from spar.policy_server.http.metrics import Metrics
 from spar.policy_server.http.tracing import Tracing
 from spar.record import explain
@@ -41,7 +42,7 @@ _Route = tuple[_Post, dict[str, str]]
 
 
 class Router:
-    def __init__(self, app: FastAPI, deployment: Deployment, counted: Metrics, tracing: Tracing | None) -> None:
+    def __init__(self, app: FastAPI, deployment: Follower, counted: Metrics, tracing: Tracing | None) -> None:
         self.app, self._deployment, self._counted, self._tracing = app, deployment, counted, tracing
         self._exact: dict[str, _Route] = {}
         self._patterns: dict[re.Pattern[str], _Post] = {}
@@ -113,28 +114,28 @@ class Router:
         most = _SPARE_VALUES + rows * (row + 32)
         if end > 2 * most and sum(body.count(mark, 0, end) for mark in b",[{") > most:
             shape = list(spaces.observation_shape)
-            raise Rejection(422, f"The body has too many numbers for {rows:,} observations of the shape {shape}.")
+            raise Invalid(f"The body has too many numbers for {rows:,} observations of the shape {shape}.")
 
     def _matched(self, path: str) -> _Route:
         for pattern, post in self._patterns.items():
             if match := pattern.fullmatch(path):
                 return post, match.groupdict()
-        raise Rejection(404, "There is no such endpoint to post to. /docs lists them.")
+        raise NotFound("There is no such endpoint to post to. /docs lists them.")
 
     def _admit(self, headers: Headers) -> None:
         keys = self._deployment.keys
         if keys.required:
             if (token := keys.bearer(headers)) is None:
-                raise Rejection(401, "Send a token, as `Authorization: Bearer TOKEN`.")
+                raise HttpError(401, "Send a token, as `Authorization: Bearer TOKEN`.")
             if token.role == "viewer":
-                raise Rejection(403, "A viewer's token may not ask for actions.")
+                raise HttpError(403, "A viewer's token may not ask for actions.")
         elif b"origin" in headers and not is_local_caller(headers):
-            raise Rejection(403, "A web page from elsewhere may not call this server.")
+            raise HttpError(403, "A web page from elsewhere may not call this server.")
 
 
 def _refusal(error: Rejection | ValidationError, path: str) -> Response:
     v2 = path.startswith("/v2")
-    status, detail = (error.status, error.detail) if isinstance(error, Rejection) else (422, _explained(error))
+    status, detail = (status_of(error), error.detail) if isinstance(error, Rejection) else (422, _explained(error))
     status = 400 if v2 and status == 422 else status
     headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}.get(status)
     return Response(orjson.dumps({"error" if v2 else "detail": detail}), status, headers, "application/json")

@@ -10,7 +10,7 @@ from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from spar.arrays import Array
-from spar.policy_server.http.messages import Count, Name, Rejection, Request, Tensor
+from spar.policy_server.http.messages import Count, HttpError, Name, Request, Tensor
 
 _HEADER_LENGTH = "inference-header-content-length"
 DATATYPES = {
@@ -70,10 +70,10 @@ class Infer(_Open):
     def parse(cls, body: bytes, headers: dict[bytes, bytes]) -> Self:
         """Each input's `data` becomes an array of its shape and type."""
         if headers.get(b"content-encoding", b"identity") != b"identity":
-            raise Rejection(415, "Send the request uncompressed.")
+            raise HttpError(415, "Send the request uncompressed.")
         length = headers.get(_HEADER_LENGTH.encode())
         if length is not None and not (len(length) < 10 and length.isdigit() and int(length) <= len(body)):
-            raise Rejection(400, "Inference-Header-Content-Length must be the length of the body's JSON part.")
+            raise HttpError(400, "Inference-Header-Content-Length must be the length of the body's JSON part.")
         start = int(length) if length else len(body)
         request = super().parse(body[:start], headers)
         for tensor in request.inputs:
@@ -81,7 +81,7 @@ class Infer(_Open):
             content = None if size is None else memoryview(body)[start : (start := start + size)]
             vars(tensor)["data"] = _array(tensor, content)
         if start != len(body):
-            raise Rejection(400, "The binary data is not as long as the inputs' binary_data_size adds up to.")
+            raise HttpError(400, "The binary data is not as long as the inputs' binary_data_size adds up to.")
         return request
 
 
@@ -132,7 +132,7 @@ def _prefixed(text: str) -> bytes:
 
 def _array(tensor: Input, content: memoryview | None) -> Array:
     if tensor.datatype not in DATATYPES:
-        raise Rejection(400, f"{tensor.name}: the datatype must be one of {', '.join(DATATYPES)}.")
+        raise HttpError(400, f"{tensor.name}: the datatype must be one of {', '.join(DATATYPES)}.")
     try:
         # JSON numbers are checked against the graph's own type later, so that nothing is rounded unseen.
         array = np.array(tensor.data, float) if content is None else np.frombuffer(content, DATATYPES[tensor.datatype])
@@ -140,4 +140,4 @@ def _array(tensor: Input, content: memoryview | None) -> Array:
             raise ValueError
         return array.reshape(tensor.shape)
     except ValueError:
-        raise Rejection(400, f"{tensor.name}: its data must fill the shape {tensor.shape}, and not be empty.") from None
+        raise HttpError(400, f"{tensor.name}: its data must fill the shape {tensor.shape}, and not be empty.") from None

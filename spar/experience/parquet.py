@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spar.experience.segments import FORMAT, Columns, frames
+from spar.experience.segments import HEADERS, Columns, frames
 from spar.system.files import write_durably
 
 SCHEMA = pa.schema(
@@ -40,7 +40,7 @@ _GROUP_BYTES = 2**21
 
 
 def compact(folder: Path) -> None:
-    for path in sorted(folder.glob(f"_*.{FORMAT}.log")):
+    for path in sorted(path for version in HEADERS for path in folder.glob(f"_*.{version}.log")):
         with suppress(BlockingIOError, FileNotFoundError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             sink, group, done = pa.BufferOutputStream(), [], 0

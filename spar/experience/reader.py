@@ -13,7 +13,7 @@ from spar.episodes import Episode
 from spar.errors import BadInput
 from spar.experience import segments
 from spar.experience.joining import Joining
-from spar.experience.segments import FORMAT, SEGMENT_SECONDS, Entry
+from spar.experience.segments import HEADERS, SEGMENT_SECONDS, Entry
 from spar.experience.sharing import Mirror
 from spar.settings import ServerSettings
 
@@ -175,7 +175,7 @@ class ExperienceReader:
 
     def _segments(self) -> list[str]:
         names = sorted(segments.names_among(path.name for path in self._folder.glob("*")) - self._finished)
-        if any(not name.endswith(f".{FORMAT}") for name in names):
+        if any(name.rpartition(".")[2] not in HEADERS for name in names):
             raise BadInput(f"{self._folder} holds experience from a newer spar. Upgrade spar to read it.")
         return [name for name in names if segments.start_of(name) + SEGMENT_SECONDS >= self._since - self._window]
 

@@ -1,13 +1,16 @@
 """The files of the experience log.
 
-A server appends frames to a segment, `_<start in ns>-<process>.v1.log`, and holds a lock on it. A frame is some
-records as columns: two little-endian 32-bit lengths, a JSON object, and the bytes of the arrays that the object
-describes. A segment that nobody holds is rewritten as Parquet, with the same records in the same order. The
-underscore makes pandas pass over the others.
+A server appends frames to a segment, `_<start in ns>-<process>.v2.log`, and holds a lock on it. A frame is some
+records as columns: three little-endian 32-bit numbers, a JSON object, and the bytes of the arrays that the object
+describes. The numbers are the lengths of those two parts, and their CRC-32, which format 1 lacks. A segment that
+nobody holds is rewritten as Parquet, with the same records in the same order. The underscore makes pandas pass over
+the others.
 """
 
+import logging
 import re
 import struct
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import repeat
@@ -18,11 +21,12 @@ import orjson
 
 from spar.arrays import Array
 
-FORMAT = "v1"
+FORMAT = "v2"
+HEADERS = {"v1": struct.Struct("<II"), FORMAT: struct.Struct("<III")}
 SEGMENT_SECONDS = 300
 """No record is later than this after its segment's start."""
 SEGMENT_BYTES = 64 * 2**20
-_LENGTHS = struct.Struct("<II")
+log = logging.getLogger(__name__)
 _FILE = re.compile(r"_?(\d+-\w+\.v\d+)\.\w+")
 
 Columns = dict[str, Any]
@@ -62,7 +66,8 @@ def frame(columns: Columns) -> bytes:
         elif column is not None:
             head[name] = column
     text = orjson.dumps(head)
-    return b"".join((_LENGTHS.pack(len(text), sum(map(len, arrays))), text, *arrays))
+    content = b"".join((text, *arrays))
+    return HEADERS[FORMAT].pack(len(text), len(content) - len(text), zlib.crc32(content)) + content
 
 
 @cache
@@ -71,12 +76,18 @@ def _type_name(dtype: np.dtype[Any]) -> str:
 
 
 def frames(file: IO[bytes]) -> Iterator[Columns]:
-    """Up to the first that is not whole. A frame that a crash tore is the last in its segment."""
-    while len(lengths := file.read(_LENGTHS.size)) == _LENGTHS.size:
-        text, rest = _LENGTHS.unpack(lengths)
+    """Up to the first that is not whole: one that a crash tore is the last. A damaged one is passed over."""
+    header = HEADERS[file.name.split(".")[-2]]
+    while len(numbers := file.read(header.size)) == header.size:
+        text, rest, *checksum = header.unpack(numbers)
         content = memoryview(file.read(text + rest))
         if len(content) < text + rest:
             return
+        if checksum and checksum[0] != zlib.crc32(content):
+            log.warning(
+                "%s is damaged before byte %d. Episodes that lost steps count as incomplete.", file.name, file.tell()
+            )
+            continue
         try:
             columns: Columns = orjson.loads(content[:text])
         except orjson.JSONDecodeError:

@@ -4,16 +4,29 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from sqlalchemy import Connection, Table, select
 
 from spar.errors import Refused
 from spar.ledger import schema
-from spar.ledger.records import Change, Row, State
+from spar.ledger.records import Change, State, Version
 
 GENESIS = "0" * 64
-Event = dict[str, Any]
+
+
+class Event(TypedDict):
+    id: int
+    time: str
+    kind: str
+    actor: str
+    version: int | None
+    deployed: int
+    reason: str
+    writes: str
+    """As JSON: each row that it wrote, after the name of its table."""
+    previous_hash: str
+    hash: str
 
 
 def append(connection: Connection, change: Change, state: State, actor: str, now: float) -> None:
@@ -44,12 +57,12 @@ def events(
         query = query.where(table.c.version == version)
     rows = connection.execute(query if count else query.execution_options(yield_per=1000))
     names = tuple(map(str, rows.keys()))
-    return (dict(zip(names, row, strict=True)) for row in rows)
+    return (cast(Event, dict(zip(names, row, strict=True))) for row in rows)
 
 
-def written(event: Event, kind: type[Row]) -> list[dict[str, Any]]:
-    """The rows of one kind that an event wrote."""
-    return [row for name, row in json.loads(event["writes"]) if name == schema.TABLE_OF[kind].name]
+def written(event: Event) -> list[Version]:
+    """The versions, as this event left them."""
+    return [Version(**row) for name, row in json.loads(event["writes"]) if name == schema.versions.name]
 
 
 def deployed_at(connection: Connection, moment: datetime) -> int | None:
@@ -61,9 +74,9 @@ def deployed_at(connection: Connection, moment: datetime) -> int | None:
 
 def verify(connection: Connection, earlier_head: str | None) -> Event:
     """Check the chain, and that the other tables hold just what it wrote. Returns the last event."""
-    keys = {table.name: key_of(table) for table in schema.TABLE_OF.values()}
+    keys = {table.name: key_of(table) for table in schema.AUDITED}
     rows: dict[str, dict[Any, Any]] = {name: {} for name in keys}
-    last: Event = {"id": 0, "hash": GENESIS}
+    last = cast(Event, {"id": 0, "hash": GENESIS})
     reached = earlier_head is None
     for event in events(connection):
         if event["id"] != last["id"] + 1 or event["previous_hash"] != last["hash"]:
@@ -75,7 +88,7 @@ def verify(connection: Connection, earlier_head: str | None) -> Event:
         last, reached = event, reached or event["hash"] == earlier_head
     if not reached:
         raise Refused("No event has that earlier hash: the audit log was cut short or rewritten since.")
-    for table in schema.TABLE_OF.values():
+    for table in schema.AUDITED:
         expected = rows[table.name]
         try:
             stored = {row[key_of(table)]: dict(row) for row in connection.execute(select(table)).mappings()}

@@ -1,17 +1,33 @@
 """Reading the ledger, and changing it one audited transaction at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection, func, inspect, select, text
 from sqlalchemy.exc import DBAPIError
 
+from spar.claims import FIRST_COLUMNS
 from spar.errors import BadInput, Unavailable, first_line
 from spar.ledger import audit, engines, schema
-from spar.ledger.records import Breach, Change, Floor, Head, Row, State, Token, Trial, Version, Versions, stored
+from spar.ledger.records import (
+    Breach,
+    CalibrationTrial,
+    Change,
+    Floor,
+    Head,
+    Row,
+    State,
+    Token,
+    Trial,
+    Versions,
+    stored,
+)
+
+if TYPE_CHECKING:
+    from spar.arrays import Array
 
 Decision = Callable[[State, float], Change | None]
 """A pure function of the state and the time. None changes nothing."""
@@ -57,33 +73,38 @@ class Ledger:
         self._state = state
         return state
 
-    def trial(self, number: int) -> Trial:
+    def trial(self, number: int | None) -> Trial:
+        """A version's certification, by its field `trial`."""
         with self.transaction() as connection:
             query = select(schema.trials).where(schema.trials.c.number == number)
-            return Trial(**connection.execute(query).mappings().one())
+            return stored(Trial, connection.execute(query).one())
 
-    def trials_of(self, version: int) -> list[Trial]:
+    def calibrations(self, version: int) -> list[CalibrationTrial]:
+        """Latest first."""
         table = schema.trials
+        query = select(table).where(table.c.version == version, table.c.purpose == "calibration")
         with self.transaction() as connection:
-            rows = connection.execute(select(table).where(table.c.version == version).order_by(table.c.number))
-            return [Trial(**row) for row in rows.mappings()]
+            return [stored(CalibrationTrial, row) for row in connection.execute(query.order_by(table.c.number.desc()))]
 
-    def add_evidence(self, trial: int, first_episode: int, outcomes: bytes) -> None:
+    def add_evidence(self, trial: int, first_episode: int, outcomes: "Array") -> None:
+        row = {"trial": trial, "first_episode": first_episode, "episodes": len(outcomes)}
         with self.transaction(write=True) as connection:
-            row = {"trial": trial, "first_episode": first_episode, "outcomes": outcomes}
-            connection.execute(schema.evidence.insert(), row)
+            content = {"outcomes": outcomes.tobytes(), "columns": outcomes.dtype.descr}
+            connection.execute(schema.evidence.insert(), row | content)
 
-    def evidence(self, trial: int) -> bytes:
+    def evidence(self, trial: int) -> "list[Array]":
+        """Its batches, each with the columns that it was stored with."""
+        import numpy as np
+
         table = schema.evidence
         with self.transaction() as connection:
-            query = select(table.c.outcomes).where(table.c.trial == trial).order_by(table.c.first_episode)
-            return b"".join(connection.scalars(query))
+            rows = connection.execute(select(table).where(table.c.trial == trial).order_by(table.c.first_episode))
+            return [np.frombuffer(row.outcomes, [*map(tuple, row.columns or FIRST_COLUMNS)]) for row in rows]
 
-    def evidence_size(self, trial: int) -> int:
-        """In bytes."""
+    def episodes_drawn(self, trial: int) -> int:
         table = schema.evidence
         with self.transaction() as connection:
-            return connection.scalar(select(func.sum(func.length(table.c.outcomes))).where(table.c.trial == trial)) or 0
+            return connection.scalar(select(func.sum(table.c.episodes)).where(table.c.trial == trial)) or 0
 
     def events(self, after: int = 0, count: int | None = None, version: int | None = None) -> Iterator[audit.Event]:
         with self.transaction() as connection:
@@ -97,7 +118,7 @@ class Ledger:
         with self.transaction() as connection:
             return audit.verify(connection, earlier_head)
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> Mapping[str, Any]:
         """What the controller has left for other processes, by topic. No rule reads them, so they are not audited."""
         with self.transaction() as connection:
             return {row.topic: row.content for row in connection.execute(select(schema.notes))}
@@ -114,7 +135,7 @@ class Ledger:
         with self.transaction() as source, other.transaction(write=True) as target:
             if other._read(target).revision:
                 raise BadInput("The ledger that storage.ledger names already holds a workspace.")
-            for table in (*schema.TABLE_OF.values(), schema.evidence, schema.audit_events):
+            for table in (*schema.AUDITED, schema.evidence, schema.audit_events):
                 rows = source.execute(select(table).execution_options(yield_per=1000)).mappings()
                 for part in rows.partitions():
                     target.execute(table.insert(), [dict(row) for row in part])
@@ -133,7 +154,7 @@ class Ledger:
                 and head.workspace == state.head.workspace
             ):
                 news = audit.events(connection, state.revision, _FEW_EVENTS)
-                touched = {row["number"] for event in news for row in audit.written(event, Version)}
+                touched = {row.number for event in news for row in audit.written(event)}
                 known, query = state.versions, query.where(schema.versions.c.number.in_(touched))
             versions = known.updated(connection.execute(query).all())
             rows = connection.execute(select(schema.breaches).order_by(schema.breaches.c.number))

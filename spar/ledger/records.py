@@ -8,13 +8,12 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import ValidationError
 
+from spar.claims import Calibration, CalibrationClaim, Certificate, Claim, Rule, Verdict
 from spar.errors import BadInput, Unavailable
 from spar.record import Record
-from spar.settings import Source, Switch
+from spar.settings import SOURCES, Source, SourceTraits, Switch
 from spar.task import Task, Terms
 
-Verdict = Literal["pass", "fail", "inconclusive"]
-Rule = Literal["floor", "recovery"]
 Role = Literal["client", "viewer", "operator"]
 
 
@@ -82,6 +81,11 @@ class Version(Record):
     approved_by: str | None = None
     """The first of two approvers. It lapses with any change of state."""
 
+    @property
+    def traits(self) -> SourceTraits:
+        """Of the source of its evidence."""
+        return SOURCES.get(self.source or "", SourceTraits())
+
     def becomes(self, state: Stage, reason: str = "", **changes: Any) -> "Version":
         return self.replace(state=state, reason=reason, approved_by=None, **changes)
 
@@ -93,20 +97,29 @@ class Floor(Record):
     setting: float | None
     """What `gate.floor` said at the time, so that a later edit of it shows."""
     terms: Terms
-    calibration: dict[str, Any] | None = None
+    calibration: Calibration | None = None
 
 
-class Trial(Record):
-    """One spending of risk, on a candidate's certification or the incumbent's calibration."""
+class Spending(Record):
+    """One share of the risk, and where the evidence that it pays for begins."""
 
     number: int
-    purpose: Literal["certification", "calibration"]
     version: int
     delta: float
     first_seed: int
     started_at: float
-    claim: dict[str, Any]
-    result: dict[str, Any] | None = None
+
+
+class Trial(Spending):
+    purpose: Literal["certification"] = "certification"
+    claim: Claim
+    result: Certificate | None = None
+
+
+class CalibrationTrial(Spending):
+    purpose: Literal["calibration"] = "calibration"
+    claim: CalibrationClaim
+    result: Calibration | None = None
 
 
 class Token(Record):
@@ -138,7 +151,7 @@ class Breach(Record):
         return then is not None and now is not None and then[0] <= now[0] and now[1] <= then[1]
 
 
-Row = Head | Version | Floor | Trial | Token | Breach
+Row = Head | Version | Floor | Trial | CalibrationTrial | Token | Breach
 Written = TypeVar("Written", bound=Record)
 
 

@@ -2,7 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
 
-from spar.ledger.records import Breach, Floor, Head, Row, Token, Trial, Version
+from spar.ledger.records import Breach, CalibrationTrial, Floor, Head, Row, Token, Trial, Version
 
 REVISION = "0002"
 
@@ -76,6 +76,8 @@ evidence = Table(
     Column("trial", Integer, primary_key=True),
     Column("first_episode", Integer, primary_key=True),
     Column("outcomes", LargeBinary, nullable=False),
+    Column("episodes", Integer),
+    Column("columns", OptionalJSON),
 )
 audit_events = Table(
     "audit_events",
@@ -129,6 +131,8 @@ TABLE_OF: dict[type[Row], Table] = {
     Version: versions,
     Floor: floors,
     Trial: trials,
+    CalibrationTrial: trials,
     Token: tokens,
     Breach: breaches,
 }
+AUDITED = tuple(dict.fromkeys(TABLE_OF.values()))

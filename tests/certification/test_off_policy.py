@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from spar.certification.evidence.inquiries import OnLogs
+from spar.certification.evidence.logged import Logged
+from spar.certification.evidence.tables import read_log
 from spar.certification.judge import judge
 from spar.certification.off_policy import Evaluator, Log
 from spar.certification.off_policy.diagnosis import Diagnosis
@@ -139,7 +140,9 @@ def certify_table(tmp_path, log, policy=DISCRETE[1], logging=None, shuffle=False
     order = np.argsort(log.step_numbers, kind="stable") if shuffle else range(len(rows))
     with (tmp_path / "log.csv").open("w", newline="") as file:
         csv.writer(file).writerows([list(table), *(rows[at] for at in order)])
-    return follow(OnLogs(claim_of(TASK, 2), policy, tmp_path / "log.csv", logging, None).certify(), "", "")[0]
+    claim = claim_of(TASK, 2)
+    source = Logged(policy, claim, read_log(tmp_path / "log.csv", policy.spec, claim.terms), logging, None)
+    return follow(source.certify(policy, claim), "", "")[0]
 
 
 def test_a_table_gives_one_verdict_by_probability_by_logarithm_and_interleaved(tmp_path):

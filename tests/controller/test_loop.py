@@ -61,15 +61,13 @@ def test_a_restart_goes_on_with_the_same_trial_and_seeds(tmp_path):
     rig.offer(workspace, tasks.linear(0.9))
     with closing(Controller(workspace)) as controller:
         rig.tick_until(controller, lambda: workspace.ledger.evidence(1))
-    before = workspace.ledger.evidence(1)
+    before = np.concatenate(workspace.ledger.evidence(1))
     rig.settle(workspace)
-    evidence = workspace.ledger.evidence(1)
+    evidence = np.concatenate(workspace.ledger.evidence(1))
     assert (stages(workspace)[1], workspace.ledger.state().head.trials) == ("awaiting_approval", 1)
-    assert evidence.startswith(before)
-    from spar.certification.outcomes import OUTCOME
-
-    returns = np.frombuffer(evidence, OUTCOME)["return"]
-    assert len(set(returns)) == len(returns) == workspace.ledger.trial(1).result["episodes"]
+    assert np.array_equal(evidence[: len(before)], before)
+    returns = evidence["return"]
+    assert len(set(returns)) == len(returns) == workspace.ledger.trial(1).result.episodes
 
 
 def test_editing_the_floor_voids_a_certification_under_way(tmp_path):
@@ -89,8 +87,8 @@ def test_each_polyak_rung_is_a_mix_with_its_own_certificate(tmp_path):
     deployed = [event["deployed"] for event in workspace.ledger.events() if event["kind"] == "promoted"]
     assert [gain_of(workspace, number) for number in deployed] == pytest.approx([0.45, 0.6, 0.9])
     for number in deployed:
-        (trial,) = workspace.ledger.trials_of(number)
-        assert (trial.result["verdict"], trial.claim["digest"]) == ("pass", workspace.policy(number).digest)
+        trial = workspace.ledger.trial(rig.version(workspace, number).trial)
+        assert (trial.result.verdict, trial.claim.digest) == ("pass", workspace.policy(number).digest)
 
 
 def test_a_ladder_stops_at_a_rung_that_fails(tmp_path):
@@ -167,7 +165,7 @@ def test_with_no_simulator_only_episodes_after_the_spending_of_risk_certify(tmp_
         rig.tick_until(controller, lambda: rig.version(workspace, better).state == "certifying", play)
         for _ in range(5):
             controller.tick()
-        assert workspace.ledger.evidence(1) == b""
+        assert workspace.ledger.evidence(1) == []
         rig.tick_until(controller, lambda: workspace.ledger.state().head.incumbent == better, play)
     assert rig.version(workspace, worse).state == "refused"
     assert 0.6 <= rig.version(workspace, better).lower_bound < 0.85

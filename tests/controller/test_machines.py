@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from spar import Client
-from spar.certification.evidence.source import _after
+from spar.certification.evidence.live import after
 from spar.certification.outcomes import of_returns
 from spar.controller import actions
 from spar.controller.operator.status import status
@@ -100,9 +100,9 @@ def test_a_damaged_policy_is_made_again_from_its_spare(workspace):
 
 def test_live_evidence_that_comes_back_in_another_order_is_not_resumed():
     outcomes = of_returns(np.arange(5.0), (0, 10))
-    assert np.concatenate(list(_after(outcomes[:3], [outcomes[:2], outcomes[2:]])))["return"].tolist() == [3, 4]
+    assert np.concatenate(list(after(outcomes[:3], [outcomes[:2], outcomes[2:]])))["return"].tolist() == [3, 4]
     with pytest.raises(SimulatorFault):
-        list(_after(outcomes[1:3], [outcomes]))
+        list(after(outcomes[1:3], [outcomes]))
 
 
 def test_ray_gives_the_same_certificate_as_local_workers(tmp_path):

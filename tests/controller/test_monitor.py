@@ -110,7 +110,7 @@ def test_the_first_version_is_held_to_its_own_calibration(tmp_path):
     base = {"task": rig.COPY["task"], "gate": {"workers": 1, "epsilon": 1}}
     workspace = rig.make_workspace(tmp_path, base=base)
     Monitor(workspace).tick()
-    assert workspace.ledger.notes()["monitor"]["level"] == workspace.ledger.trial(1).result["lower_bound"] - 1
+    assert workspace.ledger.notes()["monitor"]["level"] == workspace.ledger.calibrations(1)[0].result.lower_bound - 1
 
 
 def test_the_controller_rolls_back_and_a_webhook_hears_all_once_it_is_up(workspace, monkeypatch):

@@ -30,7 +30,7 @@ def test_mlflow_mirrors_the_ledger_and_catches_up(workspace, tmp_path):
     assert client.get_model_version("policy", refused).tags["spar.state"] == "refused"
     assert (int(champion().version), champion().tags["spar.verdict"]) == (passed, "pass")
     with open(client.download_artifacts(champion().run_id, "certificate.json", str(tmp_path))) as file:  # noqa: PTH123
-        assert json.load(file) == workspace.ledger.trial(1).result
+        assert json.load(file) == workspace.ledger.trial(1).result.model_dump(mode="json")
     session = onnxruntime.InferenceSession(mlflow.onnx.load_model("models:/policy@champion").SerializeToString())
     assert session.run(None, {"obs": np.ones((1, 1), np.float32)})[0] == np.float32(0.9)
 
@@ -91,7 +91,9 @@ def test_a_challenger_on_a_real_server_through_an_outage(workspace, tmp_path, mo
             assert "cannot be used" in rig.eventually(lambda: tags().get("spar.reason"))
             number, tags = challenge(tasks.linear(0.9))
             rig.eventually(lambda: tags().get("spar.verdict") == "pass")
-            assert mlflow.artifacts.load_dict(tags()["spar.certificate"]) == workspace.ledger.trial(1).result
+            assert mlflow.artifacts.load_dict(tags()["spar.certificate"]) == workspace.ledger.trial(
+                1
+            ).result.model_dump(mode="json")
             client.set_registered_model_alias("policy", "champion", number)
             rig.eventually(lambda: "registry_drift" in rig.kinds(workspace))
             assert (champion(), workspace.ledger.state().head.incumbent) == ("1", 1)

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from spar.certification import risk
+from spar.certification.judge import Judge
+from spar.claims import Claim
 from spar.controller.rules import decide, events
 from spar.errors import BadInput, Refused, SparError
 from spar.ledger import Stage, State, Trial
@@ -44,16 +46,13 @@ class World:
             "rule": "floor",
             "max_episodes": 100,
         }
-        self.apply(events.BeginCertification(number, self.state.head.incumbent, claim, 3))
+        self.apply(events.BeginCertification(number, self.state.head.incumbent, Claim(**claim), 3))
 
     def judge(self, number, verdict="pass", bound=None):
         trial = self.trials[number]
-        certificate = {
-            "claim": trial.claim,
-            "verdict": verdict,
-            "reason": "",
-            "lower_bound": max(bound or 0, trial.claim["floor"]),
-        }
+        certificate = (
+            Judge(trial.claim).certificate().replace(verdict=verdict, lower_bound=max(bound or 0, trial.claim.floor))
+        )
         self.apply(events.Judged(trial, certificate))
 
     def passed(self, digest, bound=None):
@@ -317,7 +316,7 @@ class AnyOrder(RuleBasedStateMachine):
         assert before.head.risk_spent <= state.head.risk_spent < 0.05
         for number in set(filter(state.may_serve, state.versions)) - {1}:
             trial = self.world.trials[number]
-            assert (trial.result["verdict"], trial.claim["digest"]) == ("pass", state.versions[number].digest)
+            assert (trial.result.verdict, trial.claim.digest) == ("pass", state.versions[number].digest)
         if incumbent.number not in self.ever_deployed:
             assert not before.head.paused
             assert incumbent.lower_bound >= before.floor.value

@@ -1,5 +1,6 @@
 import time
 
+import numpy as np
 import pytest
 
 from spar.controller import actions
@@ -34,7 +35,7 @@ def test_a_backup_moves_a_running_workspace_to_shared_storage_and_back(workspace
     again = backup.restore(tmp_path / "two.tar", tmp_path / "again")
     assert again.ledger.verify(head)["kind"] == "restored"
     assert (episodes(again), len(played)) == (played, 2)
-    assert again.ledger.evidence(1) == workspace.ledger.evidence(1)
+    assert np.array_equal(*(np.concatenate(w.ledger.evidence(1)) for w in (again, workspace)))
     assert again.ledger.state().head.risk_spent == workspace.ledger.state().head.risk_spent
     assert actions.rollback(again, None, "", "test").head.incumbent == 1
 

@@ -86,7 +86,7 @@ def test_every_fault_of_a_canary_counts_under_many_connections(tmp_path):
         crowd(url, visit, lambda: rig.version(workspace, number).verdict)
         assert metric(httpx.get(f"{url}/metrics", trust_env=False).text, "spar_policy_faults_total") == sum(refusals)
     certificate = workspace.ledger.trial(1).result
-    assert (certificate["verdict"], certificate["policy_faults"] > 0) == ("fail", True)
+    assert (certificate.verdict, certificate.policy_faults > 0) == ("fail", True)
     faults = [episode.faulted for episode in rig.logged(workspace) if episode.version == number]
     assert abs(np.mean(faults) - 0.5) < 2.5 / np.sqrt(len(faults))
 

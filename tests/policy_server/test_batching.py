@@ -11,9 +11,9 @@ from spar.controller import actions
 from spar.policy.runner import Runner
 from spar.policy_server import follower
 from spar.policy_server.engine.episode_table import EpisodeTable
+from spar.policy_server.engine.steps import TooManyEpisodes
 from spar.policy_server.http import batching
 from spar.policy_server.http.app import create_app
-from spar.policy_server.http.messages import Rejection
 from tests import graphs, rig, tasks
 
 
@@ -71,9 +71,8 @@ def test_single_decisions_never_displace_a_running_episode_and_a_full_table_refu
     assert step("robot") == 2
     for name in "abcdefg":
         assert [step(name), step(name)] == [0, 1]
-    with pytest.raises(Rejection) as caught:
+    with pytest.raises(TooManyEpisodes):
         step("one too many")
-    assert caught.value.status == 429
     places.end("a", places.get("a"), owed=False)
     assert step("one too many") == 0
 
@@ -83,7 +82,7 @@ def test_hundreds_of_switches_leave_no_runners_or_threads_behind(workspace):
         gc.collect()
         return sum(type(thing) is Runner for thing in gc.get_objects())
 
-    following, before = follower.Deployment(workspace), (runners(), threading.active_count())
+    following, before = follower.Follower(workspace), (runners(), threading.active_count())
     for number in range(2, 202):
         digest = workspace.policies.put(rig.policy_of(tasks.linear(number)))
         actions.commit(workspace, actions.events.Submit(digest, "test"))

@@ -144,7 +144,7 @@ def test_adam_takes_the_steps_that_torchs_takes():
 @pytest.mark.parametrize("discrete", [False, True])
 def test_wide_critics_on_a_cpu_have_the_values_and_gradients_of_batched_ones(monkeypatch, discrete):
     spaces = Spaces(observation_shape=(4,), **({"n_actions": 2} if discrete else {"action_shape": (2,)}))
-    results, actor = [], Actor(make_policy(tasks.mlp(4, 2).SerializeToString(), PolicySettings(), spaces))
+    results, actor = [], Actor(policy_of(tasks.linear(np.ones((4, 2))), spaces))
     for wide in (16, 17):
         monkeypatch.setattr("spar.training.networks.critics.WIDE", wide)
         torch.manual_seed(0)

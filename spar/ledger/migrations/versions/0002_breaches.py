@@ -1,4 +1,4 @@
-"""Episodes that fell outside a declared range are remembered."""
+"""Episodes that fell outside a declared range are remembered, and evidence names its columns."""
 
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, Double, Integer, Text
@@ -8,6 +8,9 @@ down_revision = "0001"
 
 
 def upgrade() -> None:
+    op.add_column("evidence", Column("episodes", Integer))
+    op.add_column("evidence", Column("columns", JSON))
+    op.execute("UPDATE evidence SET episodes = length(outcomes) / 46")  # the bytes in a row of the first columns
     op.create_table(
         "breaches",
         Column("number", Integer, primary_key=True, autoincrement=False),

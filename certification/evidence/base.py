@@ -1,0 +1,61 @@
+"""What each source of evidence provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable
+from typing import NamedTuple
+
+from spar.arrays import Array
+from spar.certification.drawing import draw
+from spar.certification.judge import Judge
+from spar.certification.outcomes import NOTHING
+from spar.certification.plan import Pilot
+from spar.certification.screening import Screening
+from spar.certification.simulator.pool import Batches
+from spar.claims import Certificate, Claim
+from spar.policy.spec import Policy
+
+Screened = Generator[None, None, tuple[Claim, Screening | None]]
+"""Yields while it works. Returns the claim with the best estimator, and what screening saw."""
+Certifying = Generator[int, None, tuple[Certificate, Array]]
+"""Yields the count of episodes. Returns the certificate and its evidence."""
+
+
+class Start(NamedTuple):
+    """Where a trial's evidence begins: at a simulator's seed, or with a version's live episodes after a time."""
+
+    first_seed: int = 0
+    time: float = 0
+    version: int = 0
+
+
+class EvidenceSource(ABC):
+    @abstractmethod
+    def pilot(self, policy: Policy, claim: Claim) -> Pilot:
+        """A sample that costs no risk, to plan by."""
+
+    @abstractmethod
+    def evidence(self, policy: Policy, claim: Claim | None, start: Start, recorded: Array) -> Batches:
+        """The outcomes after those recorded, the same however often a trial resumes. A calibration has no claim."""
+
+    def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
+        """Compare a candidate with the incumbent, at no risk."""
+        yield
+        return claim, None
+
+    def check(self, policy: Policy) -> Iterable[object]:
+        """Refuses, before any risk is spent, if this source cannot give valid evidence. Yields while it works."""
+        return ()
+
+    def certify(
+        self,
+        policy: Policy,
+        claim: Claim,
+        start: Start,
+        recorded: Array = NOTHING,
+        record: Callable[[int, Array], None] = lambda first, outcomes: None,
+    ) -> Certifying:
+        """After a crash, what was `recorded` stands. `record` gets each further batch with its position."""
+        judge = Judge(claim)
+        judge.add(recorded)
+        certificate = yield from draw(judge, self.evidence(policy, claim, start, recorded), record)
+        return certificate, judge.evidence

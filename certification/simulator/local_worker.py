@@ -1,0 +1,91 @@
+"""Starting a worker process on this machine, and talking to it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any, Protocol
+
+from spar.errors import SimulatorFault
+from spar.policy.spec import Policy
+from spar.system.processes import kill_descendants
+from spar.task import Terms
+
+_START_SECONDS = 60
+_PROGRAM = "from spar.certification.simulator.worker import main; main()"
+Message = dict[str, Any]
+
+
+class Worker(Protocol):
+    def send(self, order: Message, policy: Policy | None = None) -> None:
+        """A job's first order brings its policy. One for another job withdraws all that came before."""
+
+    def wait_until_ready(self) -> None: ...
+
+    def answer(self, job: int) -> Iterator[Message | None]:
+        """None while it works, and then its reply to the next order."""
+
+    def stop(self) -> None: ...
+
+
+class LocalWorker:
+    def __init__(self, terms: Terms, folder: Path, episode_seconds: float) -> None:
+        self._connection, theirs = Pipe()
+        arguments = [str(theirs.fileno()), terms.model_dump_json(), str(folder), str(episode_seconds)]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _PROGRAM, *arguments],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # a simulator's prints must not get into a command's JSON
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is the parent's to handle, and the simulator's children share this group
+        )
+        theirs.close()
+        self._episode_seconds = episode_seconds
+        self._patience = episode_seconds + _START_SECONDS
+        self._policies = tempfile.TemporaryDirectory(prefix="spar-")
+        self._folder = Path(self._policies.name, "none")
+
+    def send(self, order: Message, policy: Policy | None = None) -> None:
+        if policy:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            policy.save(folder := Path(self._policies.name, str(order["job"])))
+            self._folder = folder
+        with suppress(OSError):  # a dead worker shows when its answer is due
+            self._connection.send_bytes(json.dumps(order | {"folder": str(self._folder)}).encode())
+
+    def wait_until_ready(self) -> None:
+        self._connection.poll(_START_SECONDS)
+
+    def answer(self, job: int) -> Iterator[Message | None]:
+        heard_at = time.monotonic()
+        while True:
+            ready = self._connection.poll(0.1)
+            if not ready and self._process.poll() is None:  # a child that it forked may hold the pipe open
+                if time.monotonic() - heard_at > self._patience:
+                    raise SimulatorFault(f"The simulator hung: it took no step for {self._episode_seconds:g} s.")
+                yield None
+                continue
+            try:
+                message = json.loads(self._connection.recv_bytes()) if ready else None
+            except (EOFError, OSError):
+                message = None
+            if message is None:
+                raise SimulatorFault(f"The simulator's process died with status {self._process.wait()}.")
+            heard_at, self._patience = time.monotonic(), self._episode_seconds
+            if message.get("job") == job:
+                yield message
+                return
+
+    def stop(self) -> None:
+        kill_descendants(self._process.pid, and_group=True)
+        self._process.wait()
+        self._connection.close()
+        self._policies.cleanup()

@@ -1,0 +1,65 @@
+"""What the engine takes and gives, and why it may refuse."""
+
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple, TypeAlias
+
+MAX_STEP = 2**31 - 2
+ACTIONS, INFERENCES, ENDS, LATE_REWARDS, TOO_LATE, FAULTS, LOST = range(7)
+"""What the engine counts, as indices into the counters that it is given."""
+Counts: TypeAlias = "list[float] | memoryview[float]"
+
+
+class Step(NamedTuple):
+    """A request for an action. The fields mean what they do in `/v1/act`."""
+
+    observation: Any
+    episode_id: str | None = None
+    step: int | None = None
+    reward: float | None = None
+    version: int | None = None
+    context: str | None = None
+    action_mask: Sequence[bool] | None = None
+    state: Any = None
+
+
+class Answer(NamedTuple):
+    action: Any
+    version: int
+    episode_id: str
+    step: int
+    log_prob: float | None
+    state: list[float] | None
+
+
+def steps_of(**columns: Iterable[Any] | None) -> list[Step]:
+    """From a column for each field. It skips `Step`'s own constructor, which is slow."""
+    ordered = [repeat(None) if (column := columns.get(name)) is None else column for name in Step._fields]
+    return list(map(tuple.__new__, repeat(Step), zip(*ordered, strict=False)))
+
+
+class Rejection(Exception):
+    """A request that is not answered. `row` is the one at fault in a batch."""
+
+    def __init__(self, detail: str, row: int | None = None) -> None:
+        self.detail, self.row = detail, row
+
+
+class Invalid(Rejection):
+    """The request does not fit the policy, or the policy has no action for it."""
+
+
+class Conflict(Rejection):
+    """The request does not fit what its episode has done so far."""
+
+
+class NotFound(Rejection):
+    """There is no such episode or version."""
+
+
+class TooManyEpisodes(Rejection):
+    """The table of episodes is full."""
+
+
+class TryAgain(Rejection):
+    """The same request may succeed in a moment."""
