@@ -131,7 +131,7 @@ class Crowd:
 
     def _happens(self, mishap: str) -> bool:
         """Mishaps that lose an outcome are the rarer, or they would hide any fault by lowering every estimate."""
-        harmless = mishap in ("retried", "reused an id", "sent a reward twice")
+        harmless = mishap in ("reused an id", "sent a reward twice")
         happens = not self.flatters and self._rng.random() < self._clumsiness * (10 if harmless else 1)
         self.mishaps[mishap] += happens
         return happens

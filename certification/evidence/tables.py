@@ -1,6 +1,7 @@
 """Evidence from users' tables: returns, or logged steps."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from spar.policy.spec import Spec
 from spar.task import Requirements, Terms
 
 log = logging.getLogger(__name__)
+_STEP_OR_COPY = re.compile(r"t|(worker|actor|rank|robot|env)(_?(id|idx|index|num))?", re.IGNORECASE)
 RETURN_NAMES = {"return": ("returns", "episode_return", "r")}
 """The last is from Stable-Baselines3's monitor.csv."""
 
@@ -83,7 +85,20 @@ def _episodes_in(table: Table, horizon: int | None) -> Cut:
     if "step" in table.columns:
         columns["step"] = table.numbers("step")
     with about(table.path):
-        return cut({"episode_id": np.arange(len(table))} | columns, horizon)
+        found = cut({"episode_id": np.arange(len(table))} | columns, horizon)
+        if (longest := (found.stops - found.starts).max()) > 1 and not {"step", "environment"} & columns.keys():
+            _require_own_ids(table, found)
+            found.notes.append(f"With no `step`, only its ids tell episodes apart. The longest has {longest:,} steps.")
+    return found
+
+
+def _require_own_ids(table: Table, found: Cut) -> None:
+    """Copies of an environment that each count from 0 give two episodes one id, and their rewards would be added up."""
+    fix = "Name a column with --column step=NAME or --column environment=NAME, or give each episode its own id."
+    for name in filter(_STEP_OR_COPY.fullmatch, table.unread):
+        raise BadInput(f"it is not plain whether episodes share an id, and differ in {name}. {fix}")
+    if len(np.unique(found.columns["episode_id"][found.starts])) < len(found.starts):
+        raise BadInput(f"several episodes share an id, so their steps may be mixed. {fix}")
 
 
 def _observations(table: Table, spec: Spec, ordered: bool) -> Array:

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import time
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from spar.simulation.rollouts import Player, Simulators
 _MOST_EPISODES, _MOST_STEPS = 256, 500
 """Episodes are played whole, until there are this many of them or of their steps."""
 _BRIEF_STEPS, _COMPARED_STEPS, _SEARCHED_OBJECTS = 16, 4, 20_000
+_AGEING_RESETS, _AGED_STEPS, _AGEING_SECONDS = (11, 13, 17, 23, 31, 43, 59, 79), 6, 1
 _EXACT, _ROUNDING = 1e-6, 1e-2
 """Relative differences: one that is always allowed, and the most that a simulator that is not bit-exact may show."""
 _FIX = (
@@ -39,12 +41,13 @@ class SeedCheck:
     def __init__(self, simulators: Simulators, player: Player, several: bool, on_step: Callable[[], None]) -> None:
         """Unless `several`, only one copy exists at a time."""
         self._simulators, self._player, self._several, self._on_step = simulators, player, several, on_step
-        self._uses_global_streams = False
+        self._uses_global_streams, self._allowed_gap = False, _EXACT
 
     def run(self) -> Checked:
         """Raises `BadInput` unless the seed decides the episode."""
         for beside in (True, False)[not self._several :]:
             if episodes := self._reproducible_episodes(beside):
+                self._require_ageless(self._simulators.envs[-1])
                 return Checked(episodes, beside and not self._uses_global_streams)
         raise BadInput(f"The simulator gave different episodes for the same seed and the same policy. {_FIX}")
 
@@ -59,8 +62,19 @@ class SeedCheck:
         # Rounding differs between any two runs. A stream, or a draw that belongs to one copy, repeats in one of these.
         same_copy = _gaps(again, self._replay(other, len(episodes))).max()
         same_history = _gaps(episodes, self._first_pass(beside)[0]).max()
-        rounding = min(same_copy, same_history)
+        rounding, self._allowed_gap = min(same_copy, same_history), max(_ROUNDING, 2 * gaps.max())
         return episodes if rounding and np.quantile(gaps, 0.9) <= min(_ROUNDING, 100 * rounding) else None
+
+    def _require_ageless(self, env: Env) -> None:
+        """A curriculum, or a list of scenarios that is walked in order, shows only after many resets."""
+        brief, deadline = TimeLimit(env, _AGED_STEPS), time.monotonic() + _AGEING_SECONDS
+        young = [self._play([brief], [_seed(number)]) for number in range(len(_AGEING_RESETS))]
+        for number, resets in enumerate(_AGEING_RESETS):
+            while (resets := resets - 1) >= 0 and time.monotonic() < deadline:
+                _reset(env, _seed(_MOST_EPISODES + resets))
+                self._on_step()
+            if _gap(young[number], self._play([brief], [_seed(number)])) > self._allowed_gap:
+                raise BadInput(f"The simulator's episodes change with the number of resets before them. {_FIX}")
 
     def _first_pass(self, beside: bool) -> tuple[list[Episode], set[str]]:
         """On a fresh copy. Also returns the first states of its generators that a reset does not bring back."""
@@ -119,12 +133,16 @@ def _global_streams() -> list[str]:
     return [str(random.getstate()), str(np.random.get_state(legacy=False))]
 
 
-def _streams_after_reset(env: Env, seed: int) -> set[str]:
-    """The state of each generator that the simulator holds. It shows a stream whose effects are too rare to be seen."""
+def _reset(env: Env, seed: int) -> None:
     try:
         env.reset(seed=seed)
     except Exception as error:
         raise SimulatorFault(f"The simulator raised {type(error).__name__}: {first_line(error)}") from error
+
+
+def _streams_after_reset(env: Env, seed: int) -> set[str]:
+    """The state of each generator that the simulator holds. It shows a stream whose effects are too rare to be seen."""
+    _reset(env, seed)
     states, seen, waiting = set(), {id(env)}, list[Any]([env])
     for thing in waiting:
         if isinstance(thing, np.random.BitGenerator):

@@ -53,6 +53,7 @@ class Rewards:
             version=slot and slot.version,
             observation=None if observation is None else observations_for(runner, [observation]),
             previous_reward=reward,
+            retry=bool(slot and slot.flags & RETRIED) or None,
             end={True: "terminated", False: "truncated", None: "unstated"}[terminated],
         )
         if slot:

@@ -4,11 +4,14 @@ from typing import Any
 
 from spar.client import calls
 from spar.client.calls import Call, Reply
+from spar.errors import BadInput
 from spar.policy import masks
 
 
 def play(env: Any, episodes: int = 1, *, seed: int | None = None) -> Call[list[float]]:
     """Play episodes to their ends. Returns their returns in the order in which they started."""
+    if hasattr(env, "env_method"):
+        raise BadInput("play takes a Gymnasium environment or vector environment, and not a VecEnv.")
     if hasattr(env, "num_envs"):
         return (yield from _play_vector(env, episodes, seed))
     returns, method = [], masks.mask_method(env)

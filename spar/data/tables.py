@@ -149,6 +149,10 @@ class _Wanted:
                 [at for at, name in enumerate(names) if name == wanted or fnmatchcase(name, wanted)]
                 for wanted in map(_plain, self.mapping[role].split(","))
             ]
+            for found in ([re.fullmatch(r"(.*?)(\d+)\]?", names[at]) for at in group] for group in groups):
+                numbers = [int(match[2]) for match in found if match and found[0] and match[1] == found[0][1]]
+                if len(numbers) == len(found) and numbers != sorted(numbers):
+                    raise BadInput(f"{self.path}: the numbered columns of {role} are out of order. List them by name.")
             return [at for group in groups for at in group] if all(groups) else []
         for wanted in map(_plain, (role, *self.synonyms.get(role, ()))):
             if wanted in names:
@@ -238,6 +242,14 @@ def _unread(header: list[str], places: dict[str, list[int]]) -> tuple[str, ...]:
     return tuple(name.strip() for at, name in enumerate(header) if at not in read and name.strip())
 
 
+def _without_blanks(rows: list[list[str]], width: int) -> list[list[str]]:
+    """In a table of one column, a blank line among the values is a missing value, unless every other line is blank."""
+    filled = [at for at, row in enumerate(rows) if row == [""] or any(map(str.strip, row))]
+    if width == 1 and len(set(np.diff(filled))) > 1:
+        return [row or [""] for row in rows[filled[0] : filled[-1] + 1]]
+    return [rows[at] for at in filled]
+
+
 def _read_csv(path: Path, wanted: _Wanted) -> Table:
     text = io.StringIO(path.read_text(encoding="utf-8-sig"))
     # The header is the first line that names the most of the required columns. It also shows the delimiter.
@@ -248,10 +260,7 @@ def _read_csv(path: Path, wanted: _Wanted) -> Table:
     )
     places = wanted.places(header)
     text.seek(body)
-    # A lone "" is how a table of one column holds a missing value, so that is no blank row.
-    rows = [
-        row for row in csv.reader(text, delimiter=delimiter, strict=True) if row == [""] or any(map(str.strip, row))
-    ]
+    rows = _without_blanks(list(csv.reader(text, delimiter=delimiter, strict=True)), len(header))
     for label in (cell for row in rows[-5:] for cell in row if _SUMMARY.fullmatch(cell)):
         raise BadInput(f"{path} ends with a row marked {label.strip()!r}, which would count as data. Delete it.")
     last = max(map(max, places.values()))

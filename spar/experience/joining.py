@@ -81,9 +81,7 @@ class Joining:
         went_on = self.last is not None and self.last.end is None
         lacking = self.unrewarded() if count > 1 else [0]
         unplaced = any(event.step is None for event in events) and (len(lacking) != 1 or went_on)
-        # Identical visits under one id look like retries of one decision, which would get the rewards of them all.
-        piled_up = self.retried and count == 1 and len(events) > 1
-        if self.ambiguous or unplaced or piled_up:
+        if self.ambiguous or unplaced:
             return [math.nan] * count
         for event in events:
             if (step := lacking[0] if event.step is None else event.step) < count:
@@ -92,7 +90,9 @@ class Joining:
 
     def joined(self, horizon: int | None) -> Episode:
         steps, last = self.steps, self.last
-        rewards = np.array([math.nan] * len(steps) if self.faulted else self._joined_rewards(), float)
+        # Identical visits under one id look like retries of one decision, which any one of them could reward.
+        merged = len(steps) == 1 and (self.retried or bool(last and last.retry)) and (horizon == 1 or self.events)
+        rewards = np.array([math.nan] * len(steps) if self.faulted or merged else self._joined_rewards(), float)
         # An episode that has taken all of its steps needs no end but its last reward.
         finished = last is None and (self.one_step or len(steps) == horizon) and not np.isnan(rewards[-1])
         masks = [step.action_mask for step in steps]

@@ -53,7 +53,7 @@ class Entry(NamedTuple):
     late_reward: float | None = None
     event_id: str | None = None
     retry: bool | None = None
-    """False on a step that cannot be a retry. True on a late reward for a decision that was asked for again."""
+    """False on a step that cannot be a retry. True on a reward for a decision that was asked for again."""
 
 
 def frame(columns: Columns) -> bytes:

@@ -51,7 +51,7 @@ class Builder:
         """If any value is not finite, the look-up is out of bounds, and the runtime raises an error that names it."""
         total = self.cast(self.add("ReduceSum", self.add("Sub", values, values), keepdims=0), np.float32)
         wrong = self.cast(self.add("IsNaN", total), np.int64)
-        return self.add("Gather", np.zeros(1, dtype), wrong, name="the_policy_gave_no_finite_action")
+        return self.add("Gather", np.zeros(1, dtype), wrong, name=f"the_policy_gave_no_finite_action_{len(self.nodes)}")
 
     def constant(self, value: Array | np.generic) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))

@@ -48,6 +48,22 @@ class Coin(gymnasium.Env):
         return np.zeros(1, np.float32), float(draw < self.mean + self.bias), True, False, {}
 
 
+class Ageing(tasks.Copy):
+    """Long episodes, which earn nothing while the count of resets is in the later half of each `period`."""
+
+    def __init__(self, period):
+        super().__init__(steps=100)
+        self.period, self.resets = period, 0
+
+    def reset(self, **arguments):
+        self.resets += 1
+        return super().reset(**arguments)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward / 100 * (self.resets % self.period < self.period / 2), *rest
+
+
 class Chaotic(tasks.Copy):
     """Like a simulator on a GPU: its sums differ in the last bit from run to run, and chaos blows that up."""
 

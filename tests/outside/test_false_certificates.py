@@ -35,6 +35,12 @@ def test_a_simulator_whose_seed_does_not_decide_its_episode_is_refused(tmp_path,
     assert (done.returncode, "super().reset(seed=seed)" in done.stderr) == (2, True)
 
 
+@pytest.mark.parametrize("period", [100, 400])
+def test_a_simulator_that_changes_only_after_many_resets_is_refused(tmp_path, period):
+    done = certify(tmp_path, tasks.linear(1), "--env", env_of(tmp_path, "Ageing", period=period), floor=0.8)
+    assert (done.returncode, "number of resets" in done.stderr) == (2, True)
+
+
 def test_such_a_simulator_costs_a_workspace_no_risk(tmp_path):
     task = {"env": "tests.outside.simulators:Coin", "env_kwargs": {"source": "own"}, "return_range": (0, 1)}
     workspace = rig.make_workspace(tmp_path, task=task, gate={"floor": 0.1})
@@ -138,6 +144,22 @@ def test_a_user_s_visits_under_one_id_never_pool_their_rewards(tmp_path, step, r
     time.sleep(5)
     rewards = [episode.rewards.item() for episode in workspace.reader(horizon=1, in_start_order=True).poll()]
     assert np.isnan(rewards).all() if rewards_wait else rewards == [0.25] * 6
+
+
+@pytest.mark.parametrize("way", ["late", "end"])
+def test_one_click_among_identical_visits_is_not_the_reward_of_a_single_decision(tmp_path, way):
+    workspace = rig.make_workspace(tmp_path, base=BANDIT, server={"reward_window": 3})
+    with rig.served(workspace) as client:
+        for name, visits in (("ann", 4), ("bob", 1)):
+            for _ in range(visits):
+                client.post("/v1/act", json={"observation": [1], "episode_id": name, "step": 0})
+            if way == "late":
+                client.post("/v1/rewards", json={"episode_id": name, "value": 1})
+            else:
+                client.post(f"/v1/episodes/{name}/end", json={"reward": 1})
+    time.sleep(3)
+    rewards = [episode.rewards.item() for episode in workspace.reader(horizon=1, in_start_order=True).poll()]
+    np.testing.assert_equal(rewards, [np.nan, 1])
 
 
 def test_at_a_horizon_of_one_the_next_visit_may_bring_the_last_one_s_reward(tmp_path):
@@ -260,6 +282,35 @@ def test_episodes_under_one_id_in_a_log_are_not_added_up(tmp_path):
     columns = {"episode_id": np.arange(1200) // 3, "observation": [1] * 1200, "action": [1] * 1200, "done": [1] * 1200}
     log = table(tmp_path / "log.csv", **columns, reward=rng.random(1200) / 2, probability=[1] * 1200)
     assert certify(tmp_path, tasks.threshold(0), "--logs", log, floor=0.4).json["verdict"] == "fail"
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "role"),
+    [("t", [0, 0, 1, 1], None), ("worker", [0, 1, 0, 1], "environment"), ("done", [0, 0, 1, 1], None)],
+)
+def test_copies_that_count_their_episodes_alike_are_not_merged(tmp_path, name, cells, role):
+    columns = {"episode_id": np.arange(1200) // 4, "observation": [1] * 1200, "action": [1] * 1200, name: cells * 300}
+    log = table(tmp_path / "log.csv", **columns, reward=[0.2] * 1200, probability=[1] * 1200)
+    done = certify(tmp_path, tasks.threshold(0), "--logs", log, floor=0.6)
+    assert (done.returncode, "--column environment=" in done.stderr) == (2, True)
+    if role:
+        assert (
+            certify(tmp_path, tasks.threshold(0), "--logs", log, "--column", f"{role}={name}", floor=0.6).returncode
+            == 1
+        )
+
+
+def test_blank_cells_in_a_table_of_one_column_are_missing_returns(tmp_path):
+    (file := tmp_path / "returns.csv").write_text("return\n" + "1\n1\n\n" * 200)
+    assert "row 3 is missing" in certify(tmp_path, None, "--returns", file, floor=0.8).stderr
+
+
+def test_a_pattern_does_not_take_numbered_columns_out_of_order(tmp_path):
+    log = table(tmp_path / "log.csv", f_10=[1], f_2=[0], action=[1], reward=[1], probability=[1])
+    done = certify(
+        tmp_path, tasks.threshold(0), "--logs", log, "--horizon", 1, "--column", "observation=f_*", floor=0.5
+    )
+    assert "out of order" in done.stderr
 
 
 @pytest.mark.parametrize("copies", [1, 2, 16])

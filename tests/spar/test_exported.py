@@ -33,6 +33,8 @@ def test_the_best_allowed_action_is_chosen_and_a_mask_may_be_left_out():
     policy = policy_of(tasks.linear([[0, 1, 2]], output="logits"))
     assert run(policy, obs=ROWS)[0].tolist() == [0, 2, 2]
     assert run(policy, obs=ROWS, action_mask=np.array([[0, 1, 1], [1, 1, 0], [1, 0, 0]], bool))[0].tolist() == [1, 1, 0]
+    with pytest.raises(Exception, match="the_policy_gave_no_finite_action"):
+        run(policy, obs=ROWS, action_mask=np.array([[0, 1, 1], [0, 0, 0], [1, 0, 0]], bool))
 
 
 @pytest.mark.parametrize("output", ["action", "logits"])

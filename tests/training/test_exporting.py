@@ -32,7 +32,7 @@ def test_a_model_with_a_normaliser_acts_the_same_and_can_be_trained(tmp_path, na
     normaliser = VecNormalize(make_vec_env(env, seed=0), clip_obs=3)
     options = {"n_steps": 64} if name in ("PPO", "A2C") else {"buffer_size": 100}
     model = getattr(sb3, name)("MlpPolicy", normaliser, seed=0, device="cpu", **options).learn(64)
-    path = export_sb3(model, tmp_path / "policy.onnx")
+    path = export_sb3(model, tmp_path / "policy.onnx", wrapped=True)
     shape = (200, *normaliser.observation_space.shape)
     observations = np.float32(np.random.default_rng(1).normal(size=shape) * np.geomspace(0.01, 100, 200)[:, None])
     expected = model.predict(normaliser.normalize_obs(observations), deterministic=True)[0]
@@ -42,6 +42,16 @@ def test_a_model_with_a_normaliser_acts_the_same_and_can_be_trained(tmp_path, na
     model.save(tmp_path / "model")
     with pytest.raises(BadInput, match="trained with VecNormalize"):
         export_sb3(type(model).load(tmp_path / "model"), tmp_path / "other.onnx")
+    with pytest.raises(BadInput, match="has no statistics"):
+        export_sb3(type(model).load(tmp_path / "model", VecNormalize(make_vec_env(env))), tmp_path / "other.onnx")
+
+
+@pytest.mark.parametrize(
+    "make", [lopsided, lambda: gymnasium.wrappers.NormalizeObservation(gymnasium.make("Pendulum-v1"))]
+)
+def test_a_wrapper_that_rescales_is_not_left_out_in_silence(tmp_path, make):
+    with pytest.raises(BadInput, match="wrapped=True"):
+        export_sb3(sb3.PPO("MlpPolicy", make(), device="cpu"), tmp_path / "policy.onnx")
 
 
 def test_a_model_with_named_observations(tmp_path):

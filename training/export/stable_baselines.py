@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from os import PathLike
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import spaces, wrappers
 from torch import Tensor, nn
 
 from spar.arrays import Array
@@ -19,12 +20,20 @@ from spar.training.export.module import Observations, export
 _EXAMPLES = 64
 
 
-def export_sb3(model: Any, path: str | PathLike[str], *, normaliser: Any = None, observation_space: Any = None) -> Path:
+def export_sb3(
+    model: Any,
+    path: str | PathLike[str],
+    *,
+    normaliser: Any = None,
+    observation_space: Any = None,
+    wrapped: bool = False,
+) -> Path:
     """What `model.predict(observation, deterministic=True)` does, on raw observations.
 
     `normaliser` is its `VecNormalize`, which a model that was loaded from a file does not bring along. False says
     that it had none.
     `observation_space` is the simulator's, for images whose channels come last there.
+    `wrapped` says that the simulator and the clients apply the wrappers that rescaled values in training.
     """
     normaliser = model.get_vec_normalize_env() if normaliser is None else normaliser
     if normaliser is None and _was_normalised(model):
@@ -32,6 +41,13 @@ def export_sb3(model: Any, path: str | PathLike[str], *, normaliser: Any = None,
     if hasattr(model.policy, "lstm_actor") or not isinstance(model.action_space, spaces.Box | spaces.Discrete):
         raise BadInput("export_sb3 takes a model with no recurrent state, and a Box or Discrete action.")
     normaliser = normaliser if normaliser and normaliser.norm_obs else None
+    if model.num_timesteps and normaliser and _is_unused(normaliser):
+        raise BadInput("This VecNormalize has no statistics. Load the one from training, with VecNormalize.load.")
+    for wrapper in () if wrapped else _rescaling_wrappers(model.get_env()):
+        raise BadInput(
+            f"This model was trained under {wrapper}, which the graph would not apply. "
+            "If your simulator and your clients apply it themselves, pass wrapped=True."
+        )
     space = deepcopy(observation_space or (normaliser or model).observation_space)
     space.seed(0)
     samples = [space.sample() for _ in range(_EXAMPLES)]
@@ -54,6 +70,19 @@ def export_sb3(model: Any, path: str | PathLike[str], *, normaliser: Any = None,
         return export(network, batch, Path(path), "logits" if network.scores else "action", original)
     finally:
         model.policy.set_training_mode(training)
+
+
+def _is_unused(normaliser: Any) -> bool:
+    statistics = normaliser.obs_rms.values() if isinstance(normaliser.obs_rms, dict) else [normaliser.obs_rms]
+    return any(moments.count < 1 for moments in statistics)
+
+
+def _rescaling_wrappers(env: Any) -> list[str]:
+    """These keep every shape, so nothing else would show that they are missing."""
+    names = "NormalizeObservation", "RescaleObservation", "RescaleAction"
+    with suppress(OSError, EOFError):  # its processes have been closed
+        return [name for name in names if env and any(env.env_is_wrapped(getattr(wrappers, name)))]
+    return []
 
 
 def _was_normalised(model: Any) -> bool:
