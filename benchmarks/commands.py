@@ -18,7 +18,7 @@ from benchmarks.serving.load import started, status_of
 from benchmarks.steering import linear_policy
 from spar import certify_returns
 from spar.controller.actions import commit
-from spar.controller.rules import events
+from spar.controller.rules import promotion
 from spar.controller.terminal import table
 from spar.controller.workspace.init import create_workspace
 from spar.settings import PolicySettings, Settings
@@ -55,7 +55,7 @@ def timings(folder: Path, scale: int) -> Iterator[tuple[str, float]]:
     for number in range(2, (last := VERSIONS * scale) + 1):
         certify(workspace, workspace.policies.put(linear_policy([0, number], PolicySettings())), rng)
         if number < last:
-            commit(workspace, events.Approve(number))
+            commit(workspace, promotion.Approve(number))
     acts = ("status", f"approve {last}", "rollback", f"clear {last}", f"reject {last}", "pause", "resume")
     rest = ("submit p.onnx", "export", "report", "audit show", "audit export", "audit verify", "backup b.tar")
     for words in (*acts, *rest, "restore b.tar --dir new"):

@@ -15,7 +15,7 @@ from spar.certification import outcomes
 from spar.certification.judge import judge
 from spar.controller.actions import commit
 from spar.controller.candidates.evaluation import claim_for
-from spar.controller.rules import events
+from spar.controller.rules import promotion, trials, workspaces
 from spar.controller.terminal import say, table
 from spar.controller.workspace.init import create_workspace
 from spar.ledger import Change, audit
@@ -25,13 +25,13 @@ from spar.workspace import Workspace
 
 def certify(workspace: Workspace, digest: str, rng: np.random.Generator) -> int:
     """A candidate whose returns are near 100, against a floor of 90. Returns the episodes that it took."""
-    state = commit(workspace, events.Submit(digest, "benchmark"))
+    state = commit(workspace, workspaces.Submit(digest, "benchmark"))
     number, claim = len(state.versions), claim_for(state, workspace.settings, digest, 90)
-    begin = events.BeginCertification(number, state.head.incumbent, claim, 0)
+    begin = trials.BeginCertification(number, state.head.incumbent, claim, 0)
     trial = workspace.ledger.trial(commit(workspace, begin).head.trials)
     judged = judge(claim, [outcomes.of_returns(rng.normal(100, 3, 2000), (0, 200))])
     workspace.ledger.add_evidence(trial.number, 0, judged.evidence)
-    commit(workspace, events.Judged(trial, judged.certificate()))
+    commit(workspace, trials.Judged(trial, judged.certificate()))
     return judged.episodes
 
 
@@ -64,7 +64,7 @@ def main() -> None:
         workspace = create_workspace(Path(folder), settings, first)
         for k in range(1, max(marks) + 1):
             episodes = certify(workspace, f"{k:064x}", rng)
-            commit(workspace, events.Approve(k + 1))
+            commit(workspace, promotion.Approve(k + 1))
             if k in marks:
                 pad(workspace, 100 * k)
                 times = command_seconds(folder, "status", runs=7), command_seconds(folder, "audit", "verify")

@@ -2,7 +2,8 @@
 
 import getpass
 
-from spar.controller.rules import Event, decide, events
+from spar.controller.rules import alarms, decide, promotion
+from spar.controller.rules.event import Event
 from spar.errors import BadInput
 from spar.ledger import Stage, State
 from spar.settings import Switch
@@ -22,7 +23,7 @@ def operator() -> str:
 
 def commit(workspace: Workspace, event: Event, actor: str = CONTROLLER) -> State:
     settings = workspace.settings
-    if workspace.without_settings and not isinstance(event, events.Rollback | events.Pause | events.Reject):
+    if workspace.without_settings and not isinstance(event, promotion.Rollback | promotion.Pause | promotion.Reject):
         raise BadInput(workspace.without_settings)
     return workspace.ledger.apply(lambda state, now: decide(state, event, settings, now), actor)
 
@@ -37,14 +38,14 @@ def approve(workspace: Workspace, version: int, switch: Switch | None, reason: s
             from spar.controller.ladder import next_rung  # imports ONNX, which a hard switch does without
 
             next_rung(workspace, candidate.replace(switch=switch, fallback=workspace.ledger.state().head.incumbent))
-    return commit(workspace, events.Approve(version, switch, reason, None if actor == ANONYMOUS else actor), actor)
+    return commit(workspace, promotion.Approve(version, switch, reason, None if actor == ANONYMOUS else actor), actor)
 
 
 def rollback(workspace: Workspace, to: int | None, reason: str, actor: str, leaving: int | None = None) -> State:
-    return go_back(workspace, events.Rollback(to, reason, leaving), actor)
+    return go_back(workspace, promotion.Rollback(to, reason, leaving), actor)
 
 
-def go_back(workspace: Workspace, event: events.Rollback | events.Alarm, actor: str) -> State:
+def go_back(workspace: Workspace, event: promotion.Rollback | alarms.Alarm, actor: str) -> State:
     """Checks first that the policy to go back to is intact."""
     state = workspace.ledger.state()
     change = decide(state, event, workspace.settings, 0)

@@ -14,7 +14,7 @@ from spar.controller.integrations import traces, webhook
 from spar.controller.integrations.registry import Registry
 from spar.controller.ladder import next_rung
 from spar.controller.monitor import Monitor
-from spar.controller.rules import breaches, events, floors
+from spar.controller.rules import breaches, floors, promotion, trials
 from spar.controller.rules.candidates import ladder_under_way
 from spar.controller.rules.trials import Overtaken
 from spar.controller.workspace import retention
@@ -55,7 +55,7 @@ class Controller:
         if floors.mismatch(state, self._workspace.settings):
             self._drop_evaluation()
             before = state.revision
-            state = commit(self._workspace, events.SettingsRead())
+            state = commit(self._workspace, floors.SettingsRead())
             if state.revision == before:
                 return self._refuse_all(state)
         state = self._reinstate(state)
@@ -78,7 +78,7 @@ class Controller:
             if (state.floor.value, state.floor.terms) != (before.floor.value, before.floor.terms):
                 return state
             for version in before.candidates:
-                state = commit(self._workspace, events.Reinstate(version.number, before.floor))
+                state = commit(self._workspace, floors.Reinstate(version.number, before.floor))
         self._unedited, self._edited_at = state, -math.inf
         return state
 
@@ -86,7 +86,7 @@ class Controller:
         """With no floor for the task as it is set, nothing can be certified."""
         why = floors.mismatch(state, self._workspace.settings) or ""
         for version in state.candidates[:1]:
-            commit(self._workspace, events.GiveUp(version.number, Stage.STALE if version.trial else Stage.REFUSED, why))
+            commit(self._workspace, trials.GiveUp(version.number, Stage.STALE if version.trial else Stage.REFUSED, why))
         return bool(state.candidates)
 
     def _promote(self, state: State) -> bool:
@@ -122,16 +122,14 @@ class Controller:
             raise
         except SparError as error:
             if self._workspace.ledger.state().revision == revision:
-                commit(self._workspace, events.GiveUp(version.number, Stage.CANCELLED, str(error)))
+                commit(self._workspace, trials.GiveUp(version.number, Stage.CANCELLED, str(error)))
         return True
 
     def _climb(self, number: int) -> None:
         workspace = self._workspace
         tau, policy = next_rung(workspace, workspace.ledger.state().versions[number])
-        commit(
-            workspace,
-            events.Arrive(number) if tau == 1 else events.AddRung(number, workspace.policies.put(policy), tau),
-        )
+        rung = None if tau == 1 else promotion.AddRung(number, workspace.policies.put(policy), tau)
+        commit(workspace, rung or promotion.Arrive(number))
 
     def _evaluate(self, state: State) -> bool:
         """One candidate at a time: one whose risk is spent, then a rung, then the oldest."""

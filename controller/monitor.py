@@ -16,7 +16,7 @@ from spar.certification.breaches import under_minimum
 from spar.certification.stats.detector import Detector
 from spar.controller import actions
 from spar.controller.candidates.calibration import breach_of
-from spar.controller.rules import events
+from spar.controller.rules import alarms
 from spar.controller.rules.trials import Overtaken
 from spar.controller.terminal import number
 from spar.episodes import Episode
@@ -145,7 +145,7 @@ class Monitor:
             watch.add(held if all_of_them else [None] * _BATCH + held)
             watch.episodes = self._watch.episodes + sum(episode is not None for episode in held)
         if watch.alarm and not state.head.halt:
-            self._raise(events.Alarm(state.head.incumbent, state.head.watched_since, watch.alarm))
+            self._raise(alarms.Alarm(state.head.incumbent, state.head.watched_since, watch.alarm))
         self._record_breaches([episode for episode in held if episode is not None], state)
         self._note(state, watch)
 
@@ -169,13 +169,11 @@ class Monitor:
             if without_rounding(returns[at], task.return_range) < low and episodes[at] is not self._breach:
                 self._breach = episode = episodes[at]
                 when = datetime.fromtimestamp(episode.ended_at, UTC).isoformat(timespec="seconds")
-                name, outlier = (
-                    f"the live episode {episode.id!r}, at {when},",
-                    under_minimum(at, float(returns[at]), low),
-                )
+                name = f"the live episode {episode.id!r}, at {when},"
+                outlier = under_minimum(at, float(returns[at]), low)
                 actions.commit(self._workspace, breach_of(state.head.incumbent, name, outlier), ACTOR)
 
-    def _raise(self, alarm: events.Alarm) -> None:
+    def _raise(self, alarm: alarms.Alarm) -> None:
         with suppress(Overtaken):
             try:
                 actions.go_back(
@@ -196,7 +194,7 @@ class Monitor:
             reason = (
                 f"{watch.unknown:,} of {watch.episodes:,} live episodes lack a reward or an end, and count as the best."
             )
-            actions.commit(self._workspace, events.Alert("rewards_missing", version, reason), ACTOR)
+            actions.commit(self._workspace, alarms.Alert("rewards_missing", version, reason), ACTOR)
             note["alerted_at"] = now
         if note != before:
             self._workspace.ledger.note(TOPIC, note)

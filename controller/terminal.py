@@ -21,8 +21,8 @@ def say(*lines: str) -> None:
     print("\n".join(map(plain, lines)), flush=True)
 
 
-def note(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+def note(*lines: str) -> None:
+    print("\n".join(map(plain, lines)), file=sys.stderr, flush=True)
 
 
 def emit(content: object) -> None:
@@ -54,15 +54,9 @@ def progress(
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-        columns = (
-            TextColumn(what),
-            BarColumn(),
-            TextColumn(f"{{task.completed:,}} {unit}" if unit else ""),
-            TimeElapsedColumn(),
-        )
-        with Progress(
-            *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
-        ) as bar:
+        count, console = TextColumn(f"{{task.completed:,}} {unit}" if unit else ""), Console(stderr=True)
+        columns = TextColumn(what), BarColumn(), count, TimeElapsedColumn()
+        with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
             task = bar.add_task(what, total=total)
             yield lambda done: bar.update(task, completed=done)
         return

@@ -3,7 +3,7 @@
 from copy import copy
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from spar.errors import BadInput
 from spar.ledger import Ledger
@@ -88,31 +88,14 @@ class Workspace:
     def policy(self, version: int) -> Policy:
         return self.policies.get(self.ledger.state().version(version).digest)
 
-    def reader(
-        self,
-        *,
-        since: float = 0,
-        horizon: int | None,
-        version: int | None = None,
-        in_start_order: bool,
-        rewards_only: bool = False,
-    ) -> "ExperienceReader":
-        """Of live episodes, wherever their servers run."""
+    def reader(self, *, since: float = 0, **options: Any) -> "ExperienceReader":
+        """Of live episodes, wherever their servers run. The options are the reader's own."""
         from spar.experience import ExperienceReader
         from spar.experience.sharing import Mirror
 
         lag, earliest = self.settings.storage.lag_seconds, since - self.settings.server.reward_window
         mirror = Mirror(self.store, self.experience, lag, earliest) if self.shared else None
-        return ExperienceReader(
-            self.experience,
-            self.settings.server,
-            since=since,
-            horizon=horizon,
-            version=version,
-            in_start_order=in_start_order,
-            rewards_only=rewards_only,
-            mirror=mirror,
-        )
+        return ExperienceReader(self.experience, self.settings.server, since=since, mirror=mirror, **options)
 
     def recently(self, segments: int) -> float:
         """A time to read from, for those who want the last few segments of experience and not all of it."""

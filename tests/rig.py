@@ -15,7 +15,7 @@ from fastapi.testclient import TestClient
 from spar.controller import actions
 from spar.controller.candidates import submitting
 from spar.controller.loop import Controller
-from spar.controller.rules import events
+from spar.controller.rules import tokens
 from spar.controller.workspace.init import create_workspace
 from spar.experience import ExperienceReader
 from spar.ledger.access import hashed
@@ -62,7 +62,7 @@ def promote(workspace, gain=0.9):
 
 
 def token(workspace, name, role):
-    actions.commit(workspace, events.IssueToken(name, role, hashed(f"secret-of-{name}".encode())), "test")
+    actions.commit(workspace, tokens.IssueToken(name, role, hashed(f"secret-of-{name}".encode())), "test")
     return {"authorization": f"Bearer secret-of-{name}"}
 
 

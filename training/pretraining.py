@@ -34,19 +34,15 @@ def pretrain(
     replay = Replay(spaces, config, training.replay_megabytes, device)
     if not sum(replay.add(episode, recent=False) for episode in dataset.episodes):
         raise BadInput("The data set has no transition to learn from.")
-    graph = initial_graph(
-        spaces, *replay.observation_moments(), config.hidden_size, np.random.default_rng(training.seed)
-    )
-    learner = Learner(
-        Actor(make_policy(graph, settings.policy.replace(parts=()), spaces), device), replay, config, training.seed
-    )
+    rng = np.random.default_rng(training.seed)
+    graph = initial_graph(spaces, *replay.observation_moments(), config.hidden_size, rng)
+    actor = Actor(make_policy(graph, settings.policy.replace(parts=()), spaces), device)
+    learner = Learner(actor, replay, config, training.seed)
     while learner.updates < config.pretraining_updates:
         learner.train(Phase.PRETRAIN)
         progress(learner.updates)
     if learner.diverged():
         raise SparError("Pretraining diverged. Try a lower training.learning_rate.")
-    actor = learner.actor
     policy = actor.head.within_data(actor.layers[-1], lambda: actor.export(replay.observations(256)), actions)
-    return policy, checkpoints.encode(
-        learner, checkpoints.Progress(parent=1, base=policy.digest, earned=learner.updates)
-    )
+    reached = checkpoints.Progress(parent=1, base=policy.digest, earned=learner.updates)
+    return policy, checkpoints.encode(learner, reached)

@@ -17,7 +17,7 @@ from benchmarks.serving.load import LOAD_CORE, Post, load, status_of, until_idle
 from benchmarks.ungated import deploy_unexamined
 from spar import Client
 from spar.controller import actions
-from spar.controller.rules import events
+from spar.controller.rules import workspaces
 from spar.controller.terminal import say, table
 from spar.policy.loading import make_policy
 from spar.settings import PolicySettings
@@ -103,7 +103,7 @@ def telemetry(folder: Path, arguments: argparse.Namespace) -> None:
 
 
 def promote(workspace: Workspace, digest: str) -> None:
-    actions.commit(workspace, events.Submit(digest, "benchmark"))
+    actions.commit(workspace, workspaces.Submit(digest, "benchmark"))
     workspace.ledger.apply(deploy_unexamined, "benchmark")
 
 

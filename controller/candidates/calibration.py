@@ -12,7 +12,7 @@ from spar.certification.outcomes import NOTHING
 from spar.certification.simulator.pool import RolloutPool
 from spar.claims import Calibration
 from spar.controller.actions import commit
-from spar.controller.rules import events
+from spar.controller.rules import breaches, floors, trials
 from spar.errors import BadInput
 from spar.settings import SOURCES
 from spar.workspace import Workspace
@@ -22,8 +22,8 @@ def seed_gap() -> int:
     return secrets.randbelow(2**14)
 
 
-def breach_of(version: int, episode: str, outlier: Outlier) -> events.Breached:
-    return events.Breached(version, f"{episode} {outlier.cause}", outlier.value)
+def breach_of(version: int, episode: str, outlier: Outlier) -> breaches.Breached:
+    return breaches.Breached(version, f"{episode} {outlier.cause}", outlier.value)
 
 
 def calibrate_incumbent(
@@ -44,7 +44,7 @@ def calibrate_incumbent(
     try:
         for _ in source.check(workspace.policy(incumbent)) if simulated else ():
             yield 0
-        state = commit(workspace, events.BeginCalibration(name, seed_gap()), actor)
+        state = commit(workspace, trials.BeginCalibration(name, seed_gap()), actor)
         trial = next(t for t in workspace.ledger.calibrations(state.head.incumbent) if t.number == state.head.trials)
         start = Start(trial.first_seed, trial.started_at, trial.version)
         with closing(source.evidence(workspace.policy(trial.version), None, start, NOTHING)) as batches:
@@ -56,7 +56,7 @@ def calibrate_incumbent(
         ) from None
     calibration = calibration.replace(dataset_mean=dataset_mean)
     floor = calibration.floor(settings.gate) if set_floor else None
-    commit(workspace, events.Calibrated(trial, calibration, floor, reason), actor)
+    commit(workspace, floors.Calibrated(trial, calibration, floor, reason), actor)
     return calibration
 
 

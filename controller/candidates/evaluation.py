@@ -17,7 +17,7 @@ from spar.certification.stats.projection import rising_target
 from spar.claims import Claim
 from spar.controller.actions import CONTROLLER, commit
 from spar.controller.candidates.calibration import breach_of, calibrate_incumbent, latest_calibration, seed_gap
-from spar.controller.rules import breaches, events, floors
+from spar.controller.rules import breaches, floors, trials
 from spar.controller.rules.trials import Overtaken
 from spar.errors import SimulatorFault, SparError, Unavailable, first_line
 from spar.ledger import Stage, State, Version
@@ -76,17 +76,15 @@ class Evaluation:
         except (Overtaken, Unavailable, OSError):
             raise
         except OutOfRange as error:
-            commit(
-                self._workspace,
-                breach_of(version.number, f"{error.episode} for version {version.number}", error.outlier),
-            )
-            commit(self._workspace, events.GiveUp(version.number, Stage.REFUSED, str(error)))
+            episode = f"{error.episode} for version {version.number}"
+            commit(self._workspace, breach_of(version.number, episode, error.outlier))
+            commit(self._workspace, trials.GiveUp(version.number, Stage.REFUSED, str(error)))
         except SparError as error:
             stage = Stage.INCONCLUSIVE if isinstance(error, SimulatorFault) else Stage.REFUSED
-            commit(self._workspace, events.GiveUp(version.number, stage, str(error)))
+            commit(self._workspace, trials.GiveUp(version.number, stage, str(error)))
         except Exception as error:  # or the controller would die of this candidate at every start
             log.exception("Examining version %d failed", version.number)
-            commit(self._workspace, events.GiveUp(version.number, Stage.INCONCLUSIVE, first_line(error)))
+            commit(self._workspace, trials.GiveUp(version.number, Stage.INCONCLUSIVE, first_line(error)))
 
     def _require_still_open(self) -> None:
         """Ends a slow policy's long run once its candidate has been rejected or cancelled."""
@@ -119,14 +117,14 @@ class Evaluation:
                 claim = yield from self._recovery(claim, state)
             objection = screening and screening.objection(claim)
         if objection:
-            commit(workspace, events.GiveUp(version.number, Stage.REFUSED, objection))
+            commit(workspace, trials.GiveUp(version.number, Stage.REFUSED, objection))
         elif version.trial:
-            commit(workspace, events.Screened(version.number, against))
+            commit(workspace, trials.Screened(version.number, against))
         else:
             if screening and settings.gate.rising_floor and claim.rule == "floor":
                 claim = rising_target(claim, screening.pilot)
             yield from source.check(policy)
-            commit(workspace, events.BeginCertification(version.number, against, claim, seed_gap()))
+            commit(workspace, trials.BeginCertification(version.number, against, claim, seed_gap()))
 
     def _certify(self, version: Version) -> Steps:
         ledger = self._workspace.ledger
@@ -139,7 +137,7 @@ class Evaluation:
         )
         outlier = first_outlier(evidence, trial.claim.terms.task)
         breach = outlier and breach_of(version.number, f"episode {outlier.row + 1} of trial {trial.number}", outlier)
-        commit(self._workspace, events.Judged(trial, certificate, breach))
+        commit(self._workspace, trials.Judged(trial, certificate, breach))
 
     def _recovery(self, claim: Claim, state: State) -> Generator[object, None, Claim]:
         """If the incumbent is shown to be under the floor, the claim that the candidate beats it."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from spar.certification.simulator.pool import RolloutPool
 from spar.controller import actions
 from spar.controller.candidates import tracking
-from spar.controller.rules import events, floors
+from spar.controller.rules import floors, workspaces
 from spar.errors import Refused
 from spar.ledger import Version
 from spar.policy.loading import read_policy
@@ -30,7 +30,7 @@ def submit(workspace: Workspace, source: str, actor: str, name: str | None = Non
     """`name` is what the file was called where it came from."""
     policy = read(workspace, source)
     origin = source if source.startswith("models:/") else f"file {name or Path(source).name}"
-    if why := floors.mismatch(actions.commit(workspace, events.SettingsRead(), actor), workspace.settings):
+    if why := floors.mismatch(actions.commit(workspace, floors.SettingsRead(), actor), workspace.settings):
         raise Refused(why)
-    state = actions.commit(workspace, events.Submit(workspace.policies.put(policy), origin), actor)
+    state = actions.commit(workspace, workspaces.Submit(workspace.policies.put(policy), origin), actor)
     return next(version for version in state.candidates if version.digest == policy.digest)

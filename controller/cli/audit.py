@@ -6,40 +6,29 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from enum import StrEnum
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, Literal
 
 import typer
 from typer import Option
 
 from spar.controller import terminal
-from spar.controller.cli.options import HERE, Controller, Dir, Json, service_at
+from spar.controller.cli.options import AnyService, with_service
 from spar.errors import Refused
 
 app = typer.Typer(help="Read, check and export the audit log.", no_args_is_help=True)
 _SHOWN = 1000
 
 
-class Format(StrEnum):
-    jsonl = "jsonl"
-    csv = "csv"
-
-
 @app.command()
+@with_service
 def show(
-    at: Annotated[
-        str | None, Option(metavar="TIME", help="Only say which version was deployed at this ISO time.")
-    ] = None,
-    last: Annotated[
-        int | None, Option(min=1, help="Only the latest events. [default: 1000, or with --json all]")
-    ] = None,
-    folder: Dir = HERE,
-    controller: Controller = None,
-    as_json: Json = False,
+    service: AnyService,
+    as_json: bool,
+    at: Annotated[str | None, Option(metavar="TIME", help="Say what was deployed at this ISO time.")] = None,
+    last: Annotated[int | None, Option(min=1, help="Only the latest. [default: 1000, or all in JSON]")] = None,
 ) -> None:
     """List the events, each with the version that was deployed after it."""
-    service = service_at(folder, controller)
     if at is not None:
         then = service.deployed_at(at)
         what = f"version {then['deployed']}" if then["deployed"] else "nothing"
@@ -47,32 +36,20 @@ def show(
     events = service.events(0 if as_json and not last else max(service.revision() - (last or _SHOWN), 0))
     if as_json:
         return terminal.emit([{k: v for k, v in e.items() if k not in ("writes", "previous_hash")} for e in events])
-    rows = [
-        (
-            e["id"],
-            e["time"][:19].replace("T", " "),
-            e["kind"],
-            e["version"] or "",
-            e["deployed"],
-            e["actor"],
-            e["reason"],
-        )
-        for e in events
-    ]
+    names = ("kind", "version", "deployed", "actor", "reason")
+    rows = [(e["id"], e["time"][:19].replace("T", " "), *(dict(e)[name] or "" for name in names)) for e in events]
     return terminal.table(["Id", "Time (UTC)", "Event", "Version", "Deployed", "Actor", "Reason"], rows)
 
 
 @app.command()
+@with_service
 def verify(
-    head: Annotated[
-        str | None, Option(metavar="HASH", help="The last hash of an earlier check: it must be there.")
-    ] = None,
-    folder: Dir = HERE,
-    controller: Controller = None,
-    as_json: Json = False,
+    service: AnyService,
+    as_json: bool,
+    head: Annotated[str | None, Option(metavar="HASH", help="An earlier check's last hash, to look for.")] = None,
 ) -> None:
     """Check the hash chain, and that the ledger holds just what the log wrote."""
-    result = service_at(folder, controller).verify(head)
+    result = service.verify(head)
     if as_json:
         terminal.emit(result)
     if not result["ok"]:
@@ -82,19 +59,18 @@ def verify(
 
 
 @app.command()
+@with_service
 def export(
+    service: AnyService,
+    as_json: bool,
     out: Annotated[Path | None, Option(help="A new file. [default: standard output]")] = None,
-    form: Annotated[Format | None, Option("--format", help="[default: csv if --out ends so, else jsonl]")] = None,
-    folder: Dir = HERE,
-    controller: Controller = None,
-    as_json: Annotated[bool, Option("--json", help="One JSON array, not a line for each event.")] = False,
+    form: Annotated[Literal["jsonl", "csv"] | None, Option("--format", help="[default: as --out ends]")] = None,
 ) -> None:
-    """Write every event in full, hashes included."""
-    service = service_at(folder, controller)
+    """Write every event in full, hashes included. With --json they are one array, and otherwise each is a line."""
     service.revision()  # so that a refusal leaves no empty file
     events: Iterable[Any] = service.events()
     with out.open("x", encoding="utf-8", newline="") if out else nullcontext(sys.stdout) as file:
-        if form is Format.csv or (form is None and out and out.suffix.lower() == ".csv"):
+        if form == "csv" or (form is None and out and out.suffix.lower() == ".csv"):
             _write_csv(events, file)
         else:
             file.writelines(json.dumps(item) + "\n" for item in ([list(events)] if as_json else events))

@@ -2,9 +2,8 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -19,11 +18,6 @@ if TYPE_CHECKING:
     from spar.settings import Settings
 
 app = typer.Typer()
-
-
-class BoundName(StrEnum):
-    betting = "betting"
-    hoeffding = "hoeffding"
 
 
 @dataclass
@@ -42,7 +36,7 @@ class Question:
     gamma: options.Gamma = None
     delta: options.Delta = None
     max_episodes: Annotated[int | None, Option(help="[default: 2,000 in a simulator, and all of a table]")] = None
-    bound: Annotated[BoundName | None, Option(help="[default: betting]")] = None
+    bound: Annotated[Literal["betting", "hoeffding"] | None, Option(help="[default: betting]")] = None
     cvar: Annotated[
         tuple[float, float] | None, Option(metavar="SHARE FLOOR", help="A floor for the worst episodes.")
     ] = None
@@ -66,25 +60,12 @@ class Question:
     def settings(self, stored: "Settings | None" = None) -> "Settings":
         from spar.settings import Settings, from_file
 
-        share, cvar_floor = self.cvar or (None, None)
-        event, rate = self.bad_event or (None, None)
-        contexts = self.context and dict(text.rpartition("=")[::2] for text in self.context)
-        task = ("env", "return_range", "reward_range", "horizon", "gamma")
-        gate = ("floor", "delta", "max_episodes", "bound", "workers", "ray_address", "episode_seconds")
-        flags = {
-            "task": {name: getattr(self, name) for name in task},
-            "gate": {name: getattr(self, name) for name in gate},
-            "policy": {"output": self.output} | options.exploration_settings(self.exploration),
-            "requirements": {
-                "cvar_share": share,
-                "cvar_floor": cvar_floor,
-                "bad_event": event,
-                "bad_event_rate": rate,
-                "context_floors": contexts or None,
-            },
-        }
+        contexts = dict(text.rpartition("=")[::2] for text in self.context or ()) or None
+        flags = vars(self) | {"context_floors": contexts}
+        flags |= zip(("cvar_share", "cvar_floor"), self.cvar or (None, None), strict=True)
+        flags |= zip(("bad_event", "bad_event_rate"), self.bad_event or (None, None), strict=True)
         mapping = {"policy": from_file(self.settings_file).get("policy", {})} if self.settings_file else {}
-        settings = Settings.layered(stored.model_dump() if stored else {}, mapping, flags)
+        settings = Settings.layered(stored.model_dump() if stored else {}, mapping, options.as_settings(flags))
         return settings.replace(task=settings.task.with_preset())
 
     def inquiry(self) -> "AbstractContextManager[Inquiry]":
@@ -161,12 +142,12 @@ def calibrate(
     from spar.controller import actions
     from spar.controller.candidates.calibration import recalibrate
     from spar.controller.operator import status
-    from spar.controller.rules import events
+    from spar.controller.rules import floors
 
     stop_on_signals()
     workspace = options.workspace_in(folder)
     if floor is not None:
-        actions.commit(workspace, events.DeclareFloor(floor, reason), actions.operator())
+        actions.commit(workspace, floors.DeclareFloor(floor, reason), actions.operator())
     else:
         terminal.follow(
             recalibrate(workspace, actions.operator(), reason, seconds), "Calibrating the floor", "episodes"

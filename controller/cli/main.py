@@ -26,8 +26,7 @@ def main() -> None:
     try:
         app(prog_name="spar")
     except SparError as error:
-        for line in (f"spar: {error}", *getattr(error, "__notes__", ())):
-            terminal.note(line)
+        terminal.note(f"spar: {error}", *getattr(error, "__notes__", ()))
         sys.exit(error.exit_code)
     except OSError as error:
         terminal.note(f"spar: {error}")

@@ -1,8 +1,10 @@
 """Options that several commands share."""
 
+import inspect
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from typer import Argument, Option
 
@@ -13,7 +15,8 @@ if TYPE_CHECKING:
     from spar.controller.operator.service import Service
     from spar.workspace import Workspace
 
-HERE = Path()
+AnyService: TypeAlias = "Service | RemoteService"
+HERE, _SECTIONS = Path(), ("task", "gate", "policy", "requirements")
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 Dir = Annotated[Path, Option("--dir", envvar="SPAR_DIR", help="The workspace.")]
@@ -53,7 +56,25 @@ def workspace_in(folder: Path) -> "Workspace":
     return Workspace(folder)
 
 
-def service_at(folder: Path, controller: str | None) -> "Service | RemoteService":
+def with_service(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command --dir, --controller and --json. Its first two parameters get the service, and `as_json`."""
+
+    def run(*, folder: Dir = HERE, controller: Controller = None, as_json: Json = False, **own: object) -> None:
+        command(_service_at(folder, controller), as_json, **own)
+
+    parameters = [*inspect.signature(command).parameters.values()][2:] + [*inspect.signature(run).parameters.values()][
+        :3
+    ]
+    run.__name__, run.__doc__, run.__annotations__ = (
+        command.__name__,
+        command.__doc__,
+        {p.name: p.annotation for p in parameters},
+    )
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return run
+
+
+def _service_at(folder: Path, controller: str | None) -> AnyService:
     if controller and folder != HERE:
         raise BadInput("Name a workspace (--dir, SPAR_DIR) or a controller (--controller, SPAR_CONTROLLER), not both.")
     if controller:
@@ -80,3 +101,12 @@ def exploration_settings(text: str | None) -> dict[str, Any]:
     if kind != "none" and not scale:
         raise BadInput("Give exploration as KIND:SCALE, such as gaussian:0.1.")
     return {"exploration": kind} | ({"exploration_scale": scale} if scale else {})
+
+
+def as_settings(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """A command's options, each in the section that has a setting of its name."""
+    from spar.settings import Settings
+
+    given = {**given, **exploration_settings(given["exploration"])}
+    sections = {name: type(section).model_fields for name, section in Settings().sections() if name in _SECTIONS}
+    return {name: {key: given[key] for key in keys if key in given} for name, keys in sections.items()}

@@ -3,7 +3,8 @@
 import os
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import typer
@@ -33,6 +34,14 @@ def stop_on_signals() -> None:
             signal.signal(number, stop)
 
 
+@contextmanager
+def running(role: str) -> Iterator[None]:
+    with suppress(KeyboardInterrupt):
+        stop_on_signals()
+        logs.start(role)
+        yield
+
+
 @app.command()
 def up(
     port: options.Port = None,
@@ -41,13 +50,11 @@ def up(
     folder: options.Dir = options.HERE,
 ) -> None:
     """Run the server, the controller and the trainer, until Ctrl-C."""
-    with suppress(KeyboardInterrupt):
-        stop_on_signals()
+    with running("up"):
         from spar.controller.supervisor import Supervisor
         from spar.errors import require_extra
         from spar.ledger.access import ACTING, OPERATING, listen
 
-        logs.start("up")
         workspace = options.workspace_in(folder)
         state, settings = workspace.ledger.state(), workspace.settings
         workspace.policy(state.head.incumbent)
@@ -68,9 +75,7 @@ def serve(
     folder: options.Dir = options.HERE,
 ) -> None:
     """Run the policy server alone."""
-    with suppress(KeyboardInterrupt):
-        stop_on_signals()
-        logs.start("serve")
+    with running("serve"):
         from spar.policy_server.process import serve
 
         serve(options.workspace_in(folder), port, workers)
@@ -79,9 +84,7 @@ def serve(
 @app.command()
 def control(port: OperatorPort = None, folder: options.Dir = options.HERE) -> None:
     """Run the controller alone: it certifies, watches live returns, keeps MLflow in step and serves the page."""
-    with suppress(KeyboardInterrupt):
-        stop_on_signals()
-        logs.start("control")
+    with running("control"):
         from spar.controller.loop import control
         from spar.controller.operator import api
         from spar.controller.operator.narration import Narrator
@@ -100,9 +103,7 @@ def control(port: OperatorPort = None, folder: options.Dir = options.HERE) -> No
 @app.command()
 def train(folder: options.Dir = options.HERE) -> None:
     """Run the trainer alone."""
-    with suppress(KeyboardInterrupt):
-        stop_on_signals()
-        logs.start("train")
+    with running("train"):
         workspace = options.workspace_in(folder)
         from spar.training.trainer import train
 

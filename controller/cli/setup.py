@@ -8,9 +8,10 @@ from typer import Argument, Option
 
 from spar.controller import terminal
 from spar.controller.cli import options
+from spar.controller.cli.run import stop_on_signals
 
 app = typer.Typer()
-_PLACES = ("server", "operator", "registry", "storage")
+_OF_THIS_MACHINE = ("server", "operator", "registry", "storage")
 
 
 @app.command()
@@ -22,7 +23,6 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Watch a live Hopper policy get better, with every switch certified."""
-    from spar.controller.cli.run import stop_on_signals
     from spar.controller.demo import run_demo
 
     stop_on_signals()
@@ -47,7 +47,7 @@ def init(
     as_json: options.Json = False,
 ) -> None:
     """Make a workspace. Unless a floor is declared, calibrate one. A spar.toml that is already there is used."""
-    from spar.controller.cli.run import stop_on_signals
+    given = dict(locals())
     from spar.controller.operator import status
     from spar.controller.workspace.init import create_workspace
     from spar.settings import Settings, from_environment, from_file
@@ -57,20 +57,10 @@ def init(
     folder, dataset = folder.resolve(), dataset and dataset.resolve()
     if dataset and dataset.is_relative_to(folder):
         dataset = dataset.relative_to(folder)
-    flags = {
-        "task": {
-            "env": env,
-            "return_range": return_range,
-            "reward_range": reward_range,
-            "horizon": horizon,
-            "gamma": gamma,
-        },
-        "gate": {"floor": floor, "delta": delta},
-        "policy": {"output": output} | options.exploration_settings(exploration),
-        "training": {"dataset": dataset, "columns": options.column_mapping(column) or None},
-    }
+    flags = options.as_settings(given)
+    flags["training"] = {"dataset": dataset, "columns": options.column_mapping(column) or None}
     # What shapes the floor is written down. Addresses and secrets stay in the environment.
-    lasting = {name: section for name, section in from_environment().items() if name not in _PLACES}
+    lasting = {name: section for name, section in from_environment().items() if name not in _OF_THIS_MACHINE}
     own = folder / SETTINGS_FILE
     settings = Settings.layered(from_file(own) if own.exists() else {}, lasting, flags)
     settings = settings.replace(task=settings.task.with_preset())

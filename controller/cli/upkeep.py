@@ -1,9 +1,8 @@
 """Tokens, backups and restores. These need the workspace itself."""
 
 import secrets
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -15,28 +14,23 @@ app = typer.Typer()
 tokens = typer.Typer(help="Make, list and revoke tokens.", no_args_is_help=True)
 
 
-class RoleName(StrEnum):
-    client = "client"
-    viewer = "viewer"
-    operator = "operator"
-
-
 @tokens.command()
 def create(
     name: Annotated[str, Argument(help="Whose it is. The audit log names it.")],
-    role: Annotated[RoleName, Option(help="A client asks for actions, a viewer reads, and an operator does all.")],
+    role: Annotated[
+        Literal["client", "viewer", "operator"],
+        Option(help="A client asks for actions, a viewer reads, and an operator does all."),
+    ],
     folder: Dir = HERE,
     as_json: Json = False,
 ) -> None:
     """Print a new token, once. From the first on, the server (for a client) or the controller needs one."""
     from spar.controller import actions
-    from spar.controller.rules import events
+    from spar.controller.rules.tokens import IssueToken
     from spar.ledger.access import hashed
 
     secret = f"spar_{secrets.token_urlsafe(32)}"
-    actions.commit(
-        workspace_in(folder), events.IssueToken(name, role.value, hashed(secret.encode())), actions.operator()
-    )
+    actions.commit(workspace_in(folder), IssueToken(name, role, hashed(secret.encode())), actions.operator())
     terminal.tell({"name": name, "role": role, "token": secret}, secret, as_json)
 
 
@@ -55,9 +49,9 @@ def list_tokens(folder: Dir = HERE, as_json: Json = False) -> None:
 def revoke(name: str, reason: Reason = "", folder: Dir = HERE, as_json: Json = False) -> None:
     """Stop a token from working, everywhere."""
     from spar.controller import actions
-    from spar.controller.rules import events
+    from spar.controller.rules.tokens import RevokeToken
 
-    actions.commit(workspace_in(folder), events.RevokeToken(name, reason), actions.operator())
+    actions.commit(workspace_in(folder), RevokeToken(name, reason), actions.operator())
     terminal.tell({"name": name, "revoked": True}, f"The token {name} is revoked.", as_json)
 
 

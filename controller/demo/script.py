@@ -16,7 +16,7 @@ from spar.controller.demo.robot import Played, Robot
 from spar.controller.demo.starter import HOPPER, STARTER
 from spar.controller.operator import status
 from spar.controller.operator.narration import Narrator, sentence
-from spar.controller.rules import events
+from spar.controller.rules import promotion
 from spar.controller.supervisor import Supervisor
 from spar.controller.terminal import number
 from spar.controller.workspace.init import create_workspace
@@ -165,7 +165,7 @@ class _Demo:
         back = actions.rollback(self._workspace, None, "A drill.", ACTOR).head.incumbent
         self.wait(lambda: self._play().version == back, f"the server to go back to version {back}")
         terminal.note(f"  The Hopper is getting its actions from version {back}.")
-        actions.commit(self._workspace, events.Clear(best, "The drill is over."), ACTOR)
+        actions.commit(self._workspace, promotion.Clear(best, "The drill is over."), ACTOR)
         self.wait(lambda: self._play().version == best, f"the server to serve version {best} again")
         return terminal.note(f"  The Hopper is getting its actions from version {best} again.")
 

@@ -16,7 +16,7 @@ from typing import Any
 from spar.controller import actions
 from spar.controller.candidates.submitting import read, submit
 from spar.controller.candidates.tracking import connect, tracking_uri
-from spar.controller.rules import events
+from spar.controller.rules import alarms
 from spar.errors import BadInput, Refused
 from spar.ledger import Stage, State, Version
 from spar.policy.exported import CERTIFIED, exploration_of, exported, needs_export
@@ -102,7 +102,7 @@ class Registry:
         if found not in (wanted, left_at):
             what = f"moved to model version {found}" if found else "deleted"
             reason = f"The alias {CHAMPION} was {what} by hand. It is put back on model version {wanted}."
-            actions.commit(self._workspace, events.Alert("registry_drift", None, reason))
+            actions.commit(self._workspace, alarms.Alert("registry_drift", None, reason))
         for key, value in {"spar.champion": wanted, "spar.workspace": state.head.workspace}.items():
             if model.tags.get(key) != value:
                 self._client.set_registered_model_tag(self._name, key, value)

@@ -44,13 +44,8 @@ def _spans(event: Event, ledger: Ledger, resource: Any) -> Iterator[Any]:
         return SpanContext(int.from_bytes(trace[:16]), int.from_bytes(span[16:24]), False, TraceFlags(1))
 
     def span(name: str, row: Version, own: SpanContext, parent: SpanContext | None, began: Event) -> Any:
-        facts: dict[str, Any] = {
-            "version": row.number,
-            "digest": row.digest,
-            "outcome": row.state.value,
-            "actor": event["actor"],
-        }
-        facts |= {"reason": event["reason"], "lower_bound": row.lower_bound, "floor": row.floor}
+        facts = row.model_dump(include={"digest", "lower_bound", "floor"}) | {"version": row.number}
+        facts |= {"outcome": row.state.value, "actor": event["actor"], "reason": event["reason"]}
         return ReadableSpan(
             name,
             own,

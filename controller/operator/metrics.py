@@ -20,14 +20,11 @@ def families(workspace: Workspace) -> Iterator[Any]:
         "halted": ("1 after an alarm that no rollback answered.", report["halt"] is not None),
         "controller_active": ("1 while some controller holds the lease.", "controller" in report["running"]),
         "awaiting_approval": ("Candidates that have passed.", states.count("awaiting_approval")),
-        "troubles": ("Duties that are failing, such as keeping MLflow in step.", len(report["troubles"])),
+        "troubles": ("Background tasks that are failing, such as keeping MLflow in step.", len(report["troubles"])),
         "breaches": ("Episodes outside a declared range, which stop every promotion.", len(report["breaches"])),
         "live_return": ("The incumbent's recent mean return.", monitor.get("mean")),
         "monitor_suspicion": ("How near an alarm is, from 0 to 1.", monitor.get("suspicion")),
-        "missing_rewards": (
-            "The incumbent's episodes that lack a reward or an end.",
-            monitor.get("missing_rewards", 0),
-        ),
+        "missing_rewards": ("Live episodes that lack a reward or an end.", monitor.get("missing_rewards", 0)),
     }
     for name, (meaning, value) in gauges.items():
         if value is not None:

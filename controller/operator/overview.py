@@ -8,7 +8,7 @@ from spar.certification.outcomes import with_columns
 from spar.certification.stats.checks import mean_check
 from spar.controller.operator.narration import sentence
 from spar.controller.operator.status import status
-from spar.controller.rules import decide, events
+from spar.controller.rules import decide, promotion
 from spar.errors import Refused
 from spar.ledger import OPEN, Ledger, Trial
 from spar.workspace import Workspace
@@ -23,7 +23,7 @@ def overview(workspace: Workspace) -> dict[str, Any]:
         if candidate["state"] in OPEN and (trial := state.versions[candidate["version"]].trial):
             candidate |= _progress(ledger, ledger.trial(trial))
     try:
-        back = decide(state, events.Rollback(), workspace.settings, 0)
+        back = decide(state, promotion.Rollback(), workspace.settings, 0)
     except Refused:
         back = None
     latest = ledger.events(max(state.revision - _EVENTS_SHOWN, 0), _EVENTS_SHOWN)

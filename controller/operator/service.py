@@ -8,7 +8,7 @@ from pydantic import Field
 
 from spar.controller import actions
 from spar.controller.operator import status
-from spar.controller.rules import events
+from spar.controller.rules import breaches, promotion
 from spar.errors import BadInput, Refused
 from spar.ledger.audit import Event
 from spar.record import Record
@@ -49,16 +49,16 @@ class Service:
             state = actions.rollback(workspace, version, reason, actor, order.leaving)
             version = state.head.incumbent
         elif kind in ("pause", "resume"):
-            state, version = actions.commit(workspace, events.Pause(kind == "pause", reason), actor), None
+            state, version = actions.commit(workspace, promotion.Pause(kind == "pause", reason), actor), None
         elif kind == "dismiss":
-            state, version = actions.commit(workspace, events.Dismiss(order.breach or 0, reason), actor), None
+            state, version = actions.commit(workspace, breaches.Dismiss(order.breach or 0, reason), actor), None
         elif version is None:
             raise BadInput(f"Name the version to {kind}.")
         elif kind == "approve":
             state = actions.approve(workspace, version, order.switch, reason, actor)
         else:
             state = actions.commit(
-                workspace, (events.Reject if kind == "reject" else events.Clear)(version, reason), actor
+                workspace, (promotion.Reject if kind == "reject" else promotion.Clear)(version, reason), actor
             )
         stage = version and state.versions[version].state
         return {"version": version, "state": stage, "deployed": state.head.incumbent, "paused": state.head.paused}

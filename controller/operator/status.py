@@ -62,21 +62,8 @@ def status(workspace: Workspace) -> dict[str, Any]:
 
 
 def describe(version: Version) -> dict[str, Any]:
-    shown = {
-        "digest",
-        "state",
-        "reason",
-        "origin",
-        "verdict",
-        "lower_bound",
-        "floor",
-        "rule",
-        "source",
-        "rung_of",
-        "tau",
-        "approved_by",
-    }
-    return {"version": version.number} | version.model_dump(mode="json", include=shown)
+    hidden = {"number", "created_at", "screened_against", "trial", "floor_id", "fallback", "switch"}
+    return {"version": version.number} | version.model_dump(mode="json", exclude=hidden)
 
 
 def verdict(state: str) -> str | None:

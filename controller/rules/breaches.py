@@ -1,6 +1,6 @@
 """Episodes outside a declared range. While one stands, the guarantee is void, so nothing passes or is promoted."""
 
-from spar.controller.rules.events import Breached, Dismiss
+from spar.controller.rules.event import Event
 from spar.errors import BadInput, Refused
 from spar.ledger import Breach, Change, State
 from spar.settings import Settings
@@ -9,31 +9,41 @@ _MOST_STANDING = 100
 """Beyond these, only a return that is lower than all of them is recorded."""
 
 
-def record(state: State, event: Breached, settings: Settings) -> Change | None:
-    standing = state.standing_breaches(settings.task)
-    lowest = min((breach.value for breach in standing if breach.value is not None), default=float("inf"))
-    if len(standing) >= _MOST_STANDING and (event.value is None or event.value >= lowest):
-        return None
-    if any((old.version, old.description) == (event.version, event.description) for old in state.breaches.values()):
-        return None
-    breach = Breach(
-        number=len(state.breaches) + 1,
-        version=event.version,
-        description=event.description,
-        value=event.value,
-        reward_range=settings.task.reward_range if event.value is None else None,
-    )
-    return Change("range_breached", event.version, f"Breach {breach.number}: {event.description}.", (breach,))
+class Breached(Event):
+    version: int
+    description: str
+    value: float | None
+    """The return, or None for a reward outside its range."""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change | None:
+        standing = state.standing_breaches(settings.task)
+        lowest = min((breach.value for breach in standing if breach.value is not None), default=float("inf"))
+        if len(standing) >= _MOST_STANDING and (self.value is None or self.value >= lowest):
+            return None
+        if any((old.version, old.description) == (self.version, self.description) for old in state.breaches.values()):
+            return None
+        breach = Breach(
+            number=len(state.breaches) + 1,
+            version=self.version,
+            description=self.description,
+            value=self.value,
+            reward_range=settings.task.reward_range if self.value is None else None,
+        )
+        return Change("range_breached", self.version, f"Breach {breach.number}: {self.description}.", (breach,))
 
 
-def dismiss(state: State, event: Dismiss) -> Change:
-    if (breach := state.breaches.get(event.breach)) is None or breach.dismissed:
-        raise BadInput(f"There is no breach {event.breach} to dismiss. `spar status` lists them.")
-    if not event.reason.strip():
-        raise BadInput("Say with --reason why that episode cannot happen, such as a fault in how it was reported.")
-    return Change(
-        "breach_dismissed", None, f"Breach {breach.number}. {event.reason}", (breach.replace(dismissed=True),)
-    )
+class Dismiss(Event):
+    breach: int
+    reason: str
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change:
+        if (breach := state.breaches.get(self.breach)) is None or breach.dismissed:
+            raise BadInput(f"There is no breach {self.breach} to dismiss. `spar status` lists them.")
+        if not self.reason.strip():
+            raise BadInput("Say with --reason why that episode cannot happen, such as a fault in how it was reported.")
+        return Change(
+            "breach_dismissed", None, f"Breach {breach.number}. {self.reason}", (breach.replace(dismissed=True),)
+        )
 
 
 def obstacle(state: State, settings: Settings) -> str | None:

@@ -3,9 +3,10 @@
 from typing import Literal
 
 from spar.claims import Calibration
-from spar.controller.rules.events import Calibrated, DeclareFloor, Reinstate
+from spar.controller.rules.event import Event
 from spar.errors import BadInput, Refused
 from spar.ledger import Change, Floor, Stage, State, Version
+from spar.ledger.records import CalibrationTrial
 from spar.settings import Settings
 
 
@@ -31,46 +32,68 @@ def current(state: State, settings: Settings) -> Floor:
     return state.floor
 
 
-def follow_settings(state: State, settings: Settings) -> Change | None:
-    floor, declared, why = state.floor, settings.gate.floor, mismatch(state, settings)
-    if why is None:
-        return None
-    if floor and floor.terms.task.same_returns(settings.task) and declared in (None, floor.setting):
-        return _change(state, _next(state, settings, floor.value, floor.basis, floor.calibration), why)
-    return None if declared is None else _change(state, _next(state, settings, declared, "declared"), why)
+class SettingsRead(Event):
+    """Brings the floor in line with `spar.toml`, if that has been edited."""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change | None:
+        floor, declared, why = state.floor, settings.gate.floor, mismatch(state, settings)
+        if why is None:
+            return None
+        if floor and floor.terms.task.same_returns(settings.task) and declared in (None, floor.setting):
+            return _change(state, _next(state, settings, floor.value, floor.basis, floor.calibration), why)
+        return None if declared is None else _change(state, _next(state, settings, declared, "declared"), why)
 
 
-def reinstate(state: State, event: Reinstate, settings: Settings) -> Change | None:
-    """Its claim is the one that would be made now, so its trial counts as if nothing had happened."""
-    version, floor, before = state.versions[event.version], state.floor, event.floor
-    if floor is None or mismatch(state, settings) or (floor.value, floor.terms) != (before.value, before.terms):
-        return None
-    later = (state.versions[number] for number in range(version.number + 1, len(state.versions) + 1))
-    if (
-        (version.state, version.floor_id, version.screened_against) != (Stage.STALE, before.id, state.head.incumbent)
-        or version.rung_of
-        or any(other.digest == version.digest for other in later)
-    ):
-        return None
-    reason = "The edit of the settings that made it stale has been undone."
-    stage = Stage.AWAITING_APPROVAL if version.verdict == "pass" else Stage.CERTIFYING
-    return Change(
-        "reinstated", version.number, reason, (version.becomes(stage, reason, floor_id=floor.id, switch=None),)
-    )
+class Reinstate(Event):
+    """An edit of the settings made a candidate stale, and has been undone."""
+
+    version: int
+    floor: Floor
+    """As it was before that edit."""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change | None:
+        """Its claim is the one that would be made now, so its trial counts as if nothing had happened."""
+        version, floor, before = state.versions[self.version], state.floor, self.floor
+        if floor is None or mismatch(state, settings) or (floor.value, floor.terms) != (before.value, before.terms):
+            return None
+        later = (state.versions[number] for number in range(version.number + 1, len(state.versions) + 1))
+        if (
+            (version.state, version.floor_id, version.screened_against)
+            != (Stage.STALE, before.id, state.head.incumbent)
+            or version.rung_of
+            or any(other.digest == version.digest for other in later)
+        ):
+            return None
+        reason = "The edit of the settings that made it stale has been undone."
+        stage = Stage.AWAITING_APPROVAL if version.verdict == "pass" else Stage.CERTIFYING
+        return Change(
+            "reinstated", version.number, reason, (version.becomes(stage, reason, floor_id=floor.id, switch=None),)
+        )
 
 
-def declare(state: State, event: DeclareFloor, settings: Settings) -> Change:
-    reason = event.reason or f"Declared as {event.value:g}."
-    return _change(state, _next(state, settings, event.value, "declared"), reason)
+class DeclareFloor(Event):
+    value: float
+    reason: str = ""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change:
+        reason = self.reason or f"Declared as {self.value:g}."
+        return _change(state, _next(state, settings, self.value, "declared"), reason)
 
 
-def calibrated(state: State, event: Calibrated, settings: Settings) -> Change:
-    trial = event.trial.replace(result=event.calibration)
-    if event.floor is None:
-        return Change("calibrated", trial.version, event.reason, (trial,))
-    floor = _next(state, settings, event.floor, "calibrated", event.calibration)
-    change = _change(state, floor, event.reason or f"Calibrated as {event.floor:g} on version {trial.version}.")
-    return Change(change.kind, trial.version, change.reason, (trial, *change.rows))
+class Calibrated(Event):
+    trial: CalibrationTrial
+    calibration: Calibration
+    floor: float | None
+    """None leaves the floor as it is."""
+    reason: str = ""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change:
+        trial = self.trial.replace(result=self.calibration)
+        if self.floor is None:
+            return Change("calibrated", trial.version, self.reason, (trial,))
+        floor = _next(state, settings, self.floor, "calibrated", self.calibration)
+        change = _change(state, floor, self.reason or f"Calibrated as {self.floor:g} on version {trial.version}.")
+        return Change(change.kind, trial.version, change.reason, (trial, *change.rows))
 
 
 def risen(state: State, promoted: Version, settings: Settings) -> Floor | None:

@@ -2,103 +2,142 @@
 
 from spar.controller.rules import breaches, floors
 from spar.controller.rules.candidates import closed, in_stage, ladder_under_way
-from spar.controller.rules.events import AddRung, Approve, Arrive, Clear, Pause, Reject, Rollback
+from spar.controller.rules.event import Event
 from spar.errors import Refused
 from spar.ledger import OPEN, Change, Stage, State, Version
 from spar.ledger.records import Row
-from spar.settings import Settings
+from spar.settings import Settings, Switch
 
 
-def approve(state: State, event: Approve, settings: Settings) -> Change:
-    version = in_stage(state, event.version, Stage.AWAITING_APPROVAL)
-    _require_promotable(state, version, settings)
-    ladder = ladder_under_way(state)
-    if ladder and version.rung_of != ladder.number:
-        raise Refused(f"The switch to version {ladder.number} is under way. Wait for it, or reject that version.")
-    if settings.promotion.approvers > 1 and not version.rung_of:
-        if event.approver is None:
-            raise Refused("Two operators must approve, so each needs a token, or to run the command in the workspace.")
-        if version.approved_by is None:
-            return Change("endorsed", version.number, event.reason, (version.replace(approved_by=event.approver),))
-        if version.approved_by == event.approver:
-            raise Refused(f"{event.approver} has approved version {version.number}. Another operator must, too.")
-    if event.switch == "hard" or version.rung_of:
-        return _promote(state, version, settings, event.reason)
-    row = version.becomes(Stage.SWITCHING, event.reason, switch=event.switch, fallback=state.head.incumbent)
-    return Change("approved", version.number, event.reason, (row,))
+class Approve(Event):
+    version: int
+    switch: Switch = "hard"
+    reason: str = ""
+    approver: str | None = None
+    """None if nobody knows who it is."""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change:
+        version = in_stage(state, self.version, Stage.AWAITING_APPROVAL)
+        _require_promotable(state, version, settings)
+        ladder = ladder_under_way(state)
+        if ladder and version.rung_of != ladder.number:
+            raise Refused(f"The switch to version {ladder.number} is under way. Wait for it, or reject that version.")
+        if settings.promotion.approvers > 1 and not version.rung_of:
+            if self.approver is None:
+                raise Refused(
+                    "Two operators must approve, so each needs a token, or to run the command in the workspace."
+                )
+            if version.approved_by is None:
+                return Change("endorsed", version.number, self.reason, (version.replace(approved_by=self.approver),))
+            if version.approved_by == self.approver:
+                raise Refused(f"{self.approver} has approved version {version.number}. Another operator must, too.")
+        if self.switch == "hard" or version.rung_of:
+            return _promote(state, version, settings, self.reason)
+        row = version.becomes(Stage.SWITCHING, self.reason, switch=self.switch, fallback=state.head.incumbent)
+        return Change("approved", version.number, self.reason, (row,))
 
 
-def add_rung(state: State, event: AddRung, now: float) -> Change:
-    candidate = in_stage(state, event.candidate, Stage.SWITCHING)
-    if any(other.rung_of for other in state.candidates):
-        raise Refused("A rung is already waiting.")
-    origin = f"rung {event.tau:.3g} towards version {candidate.number}"
-    rung = Version(
-        number=len(state.versions) + 1,
-        digest=event.digest,
-        state=Stage.SCREENING,
-        origin=origin,
-        created_at=now,
-        rung_of=candidate.number,
-        tau=event.tau,
-        fallback=candidate.fallback,
-    )
-    return Change("submitted", rung.number, origin, (rung,))
+class AddRung(Event):
+    candidate: int
+    digest: str
+    tau: float
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change:
+        candidate = in_stage(state, self.candidate, Stage.SWITCHING)
+        if any(other.rung_of for other in state.candidates):
+            raise Refused("A rung is already waiting.")
+        origin = f"rung {self.tau:.3g} towards version {candidate.number}"
+        rung = Version(
+            number=len(state.versions) + 1,
+            digest=self.digest,
+            state=Stage.SCREENING,
+            origin=origin,
+            created_at=now,
+            rung_of=candidate.number,
+            tau=self.tau,
+            fallback=candidate.fallback,
+        )
+        return Change("submitted", rung.number, origin, (rung,))
 
 
-def arrive(state: State, event: Arrive, settings: Settings) -> Change:
-    candidate = in_stage(state, event.candidate, Stage.SWITCHING)
-    _require_promotable(state, candidate, settings)
-    if any(other.rung_of for other in state.candidates):
-        raise Refused("A rung is still waiting.")
-    return _promote(state, candidate, settings, "The last rung of its ladder.")
+class Arrive(Event):
+    """A ladder's last rung: the candidate itself."""
+
+    candidate: int
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change:
+        candidate = in_stage(state, self.candidate, Stage.SWITCHING)
+        _require_promotable(state, candidate, settings)
+        if any(other.rung_of for other in state.candidates):
+            raise Refused("A rung is still waiting.")
+        return _promote(state, candidate, settings, "The last rung of its ladder.")
 
 
-def reject(state: State, event: Reject) -> Change:
-    version = in_stage(state, event.version, *OPEN)
-    return Change("rejected", version.number, event.reason, tuple(closed(state, version, Stage.REJECTED, event.reason)))
+class Reject(Event):
+    version: int
+    reason: str = ""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change:
+        version = in_stage(state, self.version, *OPEN)
+        return Change(
+            "rejected", version.number, self.reason, tuple(closed(state, version, Stage.REJECTED, self.reason))
+        )
 
 
-def rollback(state: State, event: Rollback) -> Change:
-    """Wins over everything under way: a candidate that grew from the revoked version must not follow it."""
-    leaving = state.incumbent
-    if event.leaving not in (None, leaving.number):
-        raise Refused(f"Version {event.leaving} is no longer deployed. Version {leaving.number} is.")
-    target = _fallback(state) if event.to is None else state.version(event.to)
-    if target.digest == leaving.digest:
-        raise Refused(f"The policy of version {target.number} is the one deployed now.")
-    if not state.may_serve(target.number):
-        why = "is revoked" if target.digest in state.revoked else f"is {target.state.replace('_', ' ')}"
-        raise Refused(f"Version {target.number} {why}. A rollback goes only to a retired version.")
-    why = f"Version {leaving.number} was rolled back. Submit it again if it is still wanted."
-    head = state.head.replace(incumbent=target.number)
-    rows: tuple[Row, ...] = (
-        head.replace(halt=None, fell_back_to=target.number) if head.halt else head,
-        leaving.becomes(Stage.REVOKED, event.reason),
-        target.becomes(Stage.DEPLOYED, event.reason),
-        *(candidate.becomes(Stage.CANCELLED, why) for candidate in state.candidates),
-    )
-    return Change("rolled_back", leaving.number, event.reason, rows)
+class Rollback(Event):
+    to: int | None = None
+    reason: str = ""
+    leaving: int | None = None
+    """The version that the operator saw deployed, so that a second click does not go back twice."""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change:
+        """Wins over everything under way: a candidate that grew from the revoked version must not follow it."""
+        leaving = state.incumbent
+        if self.leaving not in (None, leaving.number):
+            raise Refused(f"Version {self.leaving} is no longer deployed. Version {leaving.number} is.")
+        target = _fallback(state) if self.to is None else state.version(self.to)
+        if target.digest == leaving.digest:
+            raise Refused(f"The policy of version {target.number} is the one deployed now.")
+        if not state.may_serve(target.number):
+            why = "is revoked" if target.digest in state.revoked else f"is {target.state.replace('_', ' ')}"
+            raise Refused(f"Version {target.number} {why}. A rollback goes only to a retired version.")
+        why = f"Version {leaving.number} was rolled back. Submit it again if it is still wanted."
+        head = state.head.replace(incumbent=target.number)
+        rows: tuple[Row, ...] = (
+            head.replace(halt=None, fell_back_to=target.number) if head.halt else head,
+            leaving.becomes(Stage.REVOKED, self.reason),
+            target.becomes(Stage.DEPLOYED, self.reason),
+            *(candidate.becomes(Stage.CANCELLED, why) for candidate in state.candidates),
+        )
+        return Change("rolled_back", leaving.number, self.reason, rows)
 
 
-def clear(state: State, event: Clear) -> Change:
-    """Its certificate counts again if the floor is still the same."""
-    version = in_stage(state, event.version, Stage.REVOKED)
-    fresh = version.screened_against == state.head.incumbent
-    stage = Stage.AWAITING_APPROVAL if fresh else Stage.SCREENING
-    if version.verdict != "pass" or version.floor_id != state.head.floor_id or version.rung_of:
-        stage = Stage.RETIRED
-    if version.rule == "recovery" and not fresh:
-        stage = Stage.RETIRED
-    return Change("cleared", version.number, event.reason, (version.becomes(stage, event.reason, switch=None),))
+class Clear(Event):
+    version: int
+    reason: str = ""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change:
+        """Its certificate counts again if the floor is still the same."""
+        version = in_stage(state, self.version, Stage.REVOKED)
+        fresh = version.screened_against == state.head.incumbent
+        stage = Stage.AWAITING_APPROVAL if fresh else Stage.SCREENING
+        if version.verdict != "pass" or version.floor_id != state.head.floor_id or version.rung_of:
+            stage = Stage.RETIRED
+        if version.rule == "recovery" and not fresh:
+            stage = Stage.RETIRED
+        return Change("cleared", version.number, self.reason, (version.becomes(stage, self.reason, switch=None),))
 
 
-def pause(state: State, event: Pause) -> Change | None:
-    if state.head.paused == event.paused and (event.paused or state.head.fell_back_to is None):
-        return None
-    if event.paused:
-        return Change("paused", None, event.reason, (state.head.replace(paused=True),))
-    return Change("resumed", None, event.reason, (state.head.replace(paused=False, halt=None, fell_back_to=None),))
+class Pause(Event):
+    paused: bool
+    reason: str = ""
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change | None:
+        if state.head.paused == self.paused and (self.paused or state.head.fell_back_to is None):
+            return None
+        if self.paused:
+            return Change("paused", None, self.reason, (state.head.replace(paused=True),))
+        return Change("resumed", None, self.reason, (state.head.replace(paused=False, halt=None, fell_back_to=None),))
 
 
 def _require_promotable(state: State, version: Version, settings: Settings) -> None:

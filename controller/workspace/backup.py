@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from spar.controller import actions
-from spar.controller.rules import events
+from spar.controller.rules import workspaces
 from spar.controller.workspace.installing import drafting, install, local, require_empty_storage, require_unused
 from spar.errors import BadInput, first_line
 from spar.experience.parquet import compact
@@ -77,6 +77,6 @@ def restore(path: Path, folder: Path) -> Workspace:
                 f"From a backup that ends at {last['time'][:19]} UTC. Later rollbacks and revocations are not in it."
             )
             # The lost ledger may have used the seeds that come next.
-            actions.commit(workspace, events.Restored(reason, 2**22 + secrets.randbelow(2**22)), actions.operator())
+            actions.commit(workspace, workspaces.Restored(reason, 2**22 + secrets.randbelow(2**22)), actions.operator())
         compact(workspace.experience)
         return install(draft, folder)

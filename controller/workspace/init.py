@@ -8,7 +8,7 @@ from spar.certification.simulator.pool import RolloutPool
 from spar.controller import terminal
 from spar.controller.actions import commit, operator
 from spar.controller.candidates.calibration import calibrate_incumbent
-from spar.controller.rules import events
+from spar.controller.rules import floors, workspaces
 from spar.controller.workspace.installing import drafting, install, local, require_empty_storage, require_unused
 from spar.data.loading import Dataset
 from spar.errors import BadInput
@@ -28,10 +28,10 @@ def create_workspace(folder: Path, settings: Settings, policy_file: Path | None)
     if policy_file is None and settings.training.dataset is None:
         raise BadInput("Give a policy with --policy, or a data set to pretrain one with --dataset.")
     with RolloutPool(settings.terms, settings.gate, folder) as pool:
-        return _found(folder, settings, policy_file, pool)
+        return _create(folder, settings, policy_file, pool)
 
 
-def _found(folder: Path, settings: Settings, policy_file: Path | None, pool: RolloutPool) -> Workspace:
+def _create(folder: Path, settings: Settings, policy_file: Path | None, pool: RolloutPool) -> Workspace:
     task = settings.task
     spaces = pool.spaces().ordered_for(settings.policy) if task.env else None
     if task.env or settings.gate.floor is not None:
@@ -45,19 +45,31 @@ def _found(folder: Path, settings: Settings, policy_file: Path | None, pool: Rol
         if spaces:
             dataset = dataset.fitted(spaces, ordered=bool(settings.policy.inputs))
         dataset.require_in_range(task)
-        for line in (
-            f"The data set has {dataset.steps:,} steps in {len(dataset.episodes):,} episodes.",
-            *dataset.remarks,
-        ):
-            terminal.note(line)
+        terminal.note(
+            f"The data set has {dataset.steps:,} steps in {len(dataset.episodes):,} episodes.", *dataset.remarks
+        )
         if policy_file is None:
             policy, checkpoint = _pretrained(dataset, spaces, settings)
 
     with drafting(folder) as draft:
         origin = f"file {policy_file.name}" if policy_file else "pretraining"
-        _build(draft, folder, settings, policy, origin, dataset.mean_return(task) if dataset else None, pool)
+        own = folder / SETTINGS_FILE
+        (draft / SETTINGS_FILE).write_text(settings.merged_into(own) if own.exists() else settings.commented(), "utf-8")
+        Ledger(draft / LEDGER_FILE).close()
+        workspace, actor = local(draft, settings), operator()
+        first_seed = seeds.EVIDENCE.start + secrets.randbelow(len(seeds.EVIDENCE))
+        commit(
+            workspace, workspaces.Created(uuid.uuid4().hex, workspace.policies.put(policy), origin, first_seed), actor
+        )
+        if settings.gate.floor is not None:
+            commit(workspace, floors.DeclareFloor(settings.gate.floor), actor)
+        elif settings.task.env and SOURCES[settings.source].simulated:
+            mean = dataset.mean_return(task) if dataset else None
+            counts = calibrate_incumbent(workspace, pool, actor, set_floor=True, dataset_mean=mean)
+            terminal.follow(counts, "Calibrating the floor", "episodes")
+        workspace.ledger.close()
         if checkpoint:
-            write_durably(Workspace(draft, settings).checkpoint, checkpoint)
+            write_durably(workspace.checkpoint, checkpoint)
         return install(draft, folder)
 
 
@@ -67,26 +79,3 @@ def _pretrained(dataset: Dataset, spaces: Spaces | None, settings: Settings) -> 
 
     with terminal.progress("Pretraining", "updates", Config.of(settings.training).pretraining_updates) as advance:
         return pretrain(dataset, spaces, settings, advance)
-
-
-def _build(
-    draft: Path,
-    folder: Path,
-    settings: Settings,
-    policy: Policy,
-    origin: str,
-    dataset_mean: float | None,
-    pool: RolloutPool,
-) -> None:
-    own = folder / SETTINGS_FILE
-    (draft / SETTINGS_FILE).write_text(settings.merged_into(own) if own.exists() else settings.commented(), "utf-8")
-    Ledger(draft / LEDGER_FILE).close()
-    workspace, actor = local(draft, settings), operator()
-    first_seed = seeds.EVIDENCE.start + secrets.randbelow(len(seeds.EVIDENCE))
-    commit(workspace, events.Created(uuid.uuid4().hex, workspace.policies.put(policy), origin, first_seed), actor)
-    if settings.gate.floor is not None:
-        commit(workspace, events.DeclareFloor(settings.gate.floor), actor)
-    elif settings.task.env and SOURCES[settings.source].simulated:
-        counts = calibrate_incumbent(workspace, pool, actor, set_floor=True, dataset_mean=dataset_mean)
-        terminal.follow(counts, "Calibrating the floor", "episodes")
-    workspace.ledger.close()

@@ -103,17 +103,8 @@ class Acting:
             try:
                 asked = zip(ids, steps, rewards, echoes, _hashes(observations), mask_hashes, strict=True)
                 admitted = self._episodes.admit(asked, incumbent.version, routing.choose, before)
-                everything = _Group(
-                    incumbent.version,
-                    incumbent.runner,
-                    range(len(rows)),
-                    rows,
-                    ids,
-                    admitted,
-                    observations,
-                    masks,
-                    mask_hashes,
-                )
+                columns = rows, ids, admitted, observations, masks, mask_hashes
+                everything = _Group(incumbent.version, incumbent.runner, range(len(rows)), *columns)
                 batch = Batch(list(range(len(requests))), spans, [everything], before)
                 batches = [batch] if len(routing.chosen) == 1 else self._by_version(batch, everything)
                 for group in (group for batch in batches for group in batch.groups if group.runner.spec.states):

@@ -11,12 +11,7 @@ from spar.policy_server import shared_memory
 from spar.policy_server.engine.acting import Acting
 from spar.policy_server.engine.episode_table import EpisodeTable
 from spar.policy_server.engine.rewards import Rewards
-from spar.policy_server.engine.steps import (
-    LOST,
-    Rejection,
-    Step,
-    steps_of,
-)
+from spar.policy_server.engine.steps import LOST, Rejection, Step, steps_of
 from spar.policy_server.follower import Follower
 from spar.policy_server.http import inference_protocol, metrics
 from spar.policy_server.http.batching import Batcher

@@ -8,12 +8,7 @@ from typing import NamedTuple
 
 from spar.policy_server.engine.acting import Acting, Batch, Result
 from spar.policy_server.engine.deployment import Deployment
-from spar.policy_server.engine.steps import (
-    Answer,
-    Rejection,
-    Step,
-    TryAgain,
-)
+from spar.policy_server.engine.steps import Answer, Rejection, Step, TryAgain
 from spar.policy_server.http.messages import MAX_ROWS
 
 MAX_WAITING_ROWS = 4 * MAX_ROWS

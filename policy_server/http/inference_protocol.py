@@ -15,13 +15,7 @@ from spar.policy.graph import split
 from spar.policy.runner import Runner
 from spar.policy_server.engine.deployment import Deployment, Served
 from spar.policy_server.engine.rewards import Rewards
-from spar.policy_server.engine.steps import (
-    MAX_STEP,
-    Answer,
-    NotFound,
-    Rejection,
-    Step,
-)
+from spar.policy_server.engine.steps import MAX_STEP, Answer, NotFound, Rejection, Step
 from spar.policy_server.http import tensors
 from spar.policy_server.http.batching import Batcher
 from spar.policy_server.http.messages import MAX_ROWS, HttpError, status_of

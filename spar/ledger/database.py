@@ -12,19 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from spar.claims import FIRST_COLUMNS
 from spar.errors import BadInput, Unavailable, first_line
 from spar.ledger import audit, engines, schema
-from spar.ledger.records import (
-    Breach,
-    CalibrationTrial,
-    Change,
-    Floor,
-    Head,
-    Row,
-    State,
-    Token,
-    Trial,
-    Versions,
-    stored,
-)
+from spar.ledger.records import Breach, CalibrationTrial, Change, Floor, Head, Row, State, Token, Trial, stored
 
 if TYPE_CHECKING:
     from spar.arrays import Array
@@ -147,21 +135,16 @@ class Ledger:
             head = stored(Head, connection.execute(select(schema.head)).one())
             floor = connection.execute(select(schema.floors).where(schema.floors.c.id == head.floor_id)).first()
             tokens = {row.name: stored(Token, row) for row in connection.execute(select(schema.tokens))}
-            known, query = Versions({}), select(schema.versions).order_by(schema.versions.c.number)
-            if (
-                state.revision
-                and 0 < revision - state.revision <= _FEW_EVENTS
-                and head.workspace == state.head.workspace
-            ):
+            known, query = State().versions, select(schema.versions).order_by(schema.versions.c.number)
+            if 0 < revision - state.revision <= _FEW_EVENTS and head.workspace == state.head.workspace:
                 news = audit.events(connection, state.revision, _FEW_EVENTS)
                 touched = {row.number for event in news for row in audit.written(event)}
                 known, query = state.versions, query.where(schema.versions.c.number.in_(touched))
             versions = known.updated(connection.execute(query).all())
             rows = connection.execute(select(schema.breaches).order_by(schema.breaches.c.number))
             breaches = {row.number: stored(Breach, row) for row in rows}
-            self._state = state = State(
-                revision, head, stored(Floor, floor) if floor else None, versions, tokens, breaches
-            )
+            in_force = stored(Floor, floor) if floor else None
+            self._state = state = State(revision, head, in_force, versions, tokens, breaches)
         return state
 
     def _format(self) -> str | None:

@@ -11,6 +11,7 @@ from contextlib import suppress
 import onnx
 import onnx.inliner
 
+from spar.policy.editing import attributes_of
 from spar.policy.sampling import draws_random_numbers
 
 _BATCH_SIZES = (4096, 1024, 256, 64, 16, 4, 1)
@@ -48,17 +49,10 @@ def _outline(model: onnx.ModelProto) -> onnx.ModelProto:
     stored = {tensor.name for tensor in graph.initializer}
     inputs = [port for port in graph.input if port.name not in stored]
     inputs += [onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims) for tensor in large]
-    outline = onnx.helper.make_model(
-        onnx.helper.make_graph(
-            graph.node,
-            "outline",
-            inputs,
-            [onnx.helper.make_empty_tensor_value_info(port.name) for port in graph.output],
-            [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= _SMALL_CONSTANT],
-        ),
-        opset_imports=model.opset_import,
-        functions=model.functions,
-    )
+    outputs = [onnx.helper.make_empty_tensor_value_info(port.name) for port in graph.output]
+    small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= _SMALL_CONSTANT]
+    bare = onnx.helper.make_graph(graph.node, "outline", inputs, outputs, small)
+    outline = onnx.helper.make_model(bare, opset_imports=model.opset_import, functions=model.functions)
     return onnx.inliner.inline_local_functions(outline) if model.functions else outline
 
 
@@ -104,14 +98,11 @@ def _products(node: onnx.NodeProto, inputs: list[list[int]], output: list[int]) 
     if kind in _LINEAR:
         return 0
     if kind in _PRODUCTS:
-        transposed = any(attribute.name == "transA" and attribute.i for attribute in node.attribute)
-        return size * inputs[0][0 if transposed else -1]
+        return size * inputs[0][0 if attributes_of(node).get("transA") else -1]
     if kind == "Conv":
         return size * math.prod(inputs[1][1:])
     if kind in ("MaxPool", "AveragePool"):
-        return size * math.prod(
-            next(attribute.ints for attribute in node.attribute if attribute.name == "kernel_shape")
-        )
+        return size * math.prod(attributes_of(node)["kernel_shape"])
     if kind in _RECURRENT:
         return math.prod(inputs[0][:2]) * (math.prod(inputs[1]) + math.prod(inputs[2]))
     return math.inf

@@ -54,9 +54,8 @@ def exploration_of(spec: Spec) -> str:
 def needs_export(policy: Policy) -> bool:
     """Whether the bare graph could act otherwise than the policy that was certified."""
     spec, model = policy.spec, onnx.load_from_string(policy.graph)
-    name, _ = action_space(spec.spaces, spec.output_kind).served_output(
-        spec.output, _output_type(model, spec.output), False
-    )
+    space = action_space(spec.spaces, spec.output_kind)
+    name, _ = space.served_output(spec.output, _output_type(model, spec.output), explores=False)
     return bool(spec.spaces.low) or name != spec.output or spec.batching == "row_by_row" or spec.exploration != "none"
 
 
@@ -67,11 +66,8 @@ def exported(policy: Policy) -> onnx.ModelProto:
         model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
     graph = model.graph
     ports = {port.name: port for port in graph.output}
-    actions, dtype, new = (
-        action_space(spec.spaces, spec.output_kind),
-        _output_type(model, spec.output),
-        Builder("spar.export"),
-    )
+    actions, dtype = action_space(spec.spaces, spec.output_kind), _output_type(model, spec.output)
+    new = Builder("spar.export")
     name, served = actions.served_output(spec.output, dtype, explores=False)
     _drop_seeds(graph)
     action = ports[spec.output]

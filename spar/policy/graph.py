@@ -76,9 +76,8 @@ class Graph:
         results = []
         for start in range(0, count, step):
             wanted = min(step, count - start)
-            chunk = self._run(
-                rows.take(start + np.arange(self._frozen or step) % wanted)
-            )  # repeats fill a frozen batch
+            filled = rows.take(start + np.arange(self._frozen or step) % wanted)  # repeats fill a frozen batch
+            chunk = self._run(filled)
             results.append([part[:wanted] for part in chunk])
         outputs, following = map(np.concatenate, zip(*results, strict=True))
         return outputs, following

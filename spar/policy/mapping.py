@@ -153,14 +153,8 @@ def _ordered(inputs: list[str], spaces: Spaces | None, stated: bool) -> tuple[st
         return tuple(ordered)
     if stated and all(len(names) != 1 or names[0] == name for names, name in zip(matches, inputs, strict=False)):
         return tuple(inputs)
-    raise _unclear(
-        f"which of its inputs, {', '.join(inputs)}, takes each part of the observation",
-        {
-            "inputs": [
-                names[0] if len(names) == 1 else f"THE INPUT FOR {k}" for k, names in zip(keys, matches, strict=True)
-            ]
-        },
-    )
+    guesses = [names[0] if len(names) == 1 else f"THE INPUT FOR {k}" for k, names in zip(keys, matches, strict=True)]
+    raise _unclear(f"which of its inputs, {', '.join(inputs)}, takes each part of the observation", {"inputs": guesses})
 
 
 def _flattened(stated: tuple[str, ...], spaces: Spaces) -> tuple[str, ...]:
@@ -170,9 +164,7 @@ def _flattened(stated: tuple[str, ...], spaces: Spaces) -> tuple[str, ...]:
     if stated and sorted(stated) != sorted(own):
         raise BadInput(f"policy.parts must name each part of the observation once: {', '.join(own)}.")
     if not stated and gymnasiums not in ((), own):
-        what = (
-            "in which order its one input takes the observation's parts. Gymnasium's FlattenObservation has the first"
-        )
+        what = "in which order its one input takes the observation's parts. The first is FlattenObservation's"
         raise _unclear(what, {"parts": gymnasiums}, {"parts": own}, usual=True)
     return () if stated == own else stated
 

@@ -59,13 +59,7 @@ class LocalSession:
         except Exception as error:
             raise BadInput(f"it is not an ONNX model that onnxruntime can load ({first_line(error)})") from None
         self._run, self.max_rows = session.run, max_rows
-        self.inputs, self.outputs = (
-            {
-                node.name: Port(node.type, tuple(s if isinstance(s, int) and s > 0 else None for s in node.shape))
-                for node in nodes
-            }
-            for nodes in (session.get_inputs(), session.get_outputs())
-        )
+        self.inputs, self.outputs = _ports(session.get_inputs()), _ports(session.get_outputs())
 
     def run(self, outputs: list[str], feeds: dict[str, Array], rows: int) -> list[Array]:
         try:
@@ -73,3 +67,7 @@ class LocalSession:
         except Exception as error:
             raise PolicyFault(f"the graph failed ({first_line(error)})") from None
         return results
+
+
+def _ports(nodes: list[Any]) -> dict[str, Port]:
+    return {n.name: Port(n.type, tuple(s if isinstance(s, int) and s > 0 else None for s in n.shape)) for n in nodes}

@@ -45,11 +45,8 @@ class Spaces(Record):
     """The order in which Gymnasium flattens the parts. Only a simulator's spaces have it, and it is never stored."""
 
     def describe_actions(self) -> str:
-        return (
-            f"one of {self.n_actions} discrete actions"
-            if self.n_actions
-            else f"actions of shape {list(self.action_shape)}"
-        )
+        count = self.n_actions
+        return f"one of {count} discrete actions" if count else f"actions of shape {list(self.action_shape)}"
 
     def ordered_for(self, settings: PolicySettings) -> Self:
         """A first policy's `parts` or `inputs` set the order of the parts in the workspace's vectors."""

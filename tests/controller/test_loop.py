@@ -10,7 +10,7 @@ from spar.controller import actions
 from spar.controller.candidates.calibration import calibrate_incumbent
 from spar.controller.loop import Controller
 from spar.controller.operator import status
-from spar.controller.rules import events
+from spar.controller.rules import promotion
 from spar.errors import Refused
 from spar.policy.runner import Runner
 from tests import rig, tasks
@@ -211,5 +211,5 @@ def test_with_no_simulator_the_floor_is_calibrated_on_live_episodes(tmp_path):
     assert report["calibration"]["lower_bound"] < 0.65 < report["calibration"]["upper_bound"]
     assert (report["floor"], report["regime"]) == (pytest.approx(0.75), "inferior")
     assert "under the floor" in report["warnings"][0]
-    actions.commit(workspace, events.Pause(True))
+    actions.commit(workspace, promotion.Pause(True))
     assert status.status(workspace)["paused"]

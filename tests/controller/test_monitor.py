@@ -8,7 +8,7 @@ import pytest
 from spar.controller import actions
 from spar.controller.monitor import Monitor
 from spar.controller.operator.status import status
-from spar.controller.rules import events
+from spar.controller.rules import promotion
 from spar.ledger import Stage
 from tests import rig, services, tasks
 
@@ -34,7 +34,7 @@ def serves(client, version):
 def test_an_alarm_rolls_back_while_paused_and_a_second_one_halts(workspace, client):
     waiting = rig.offer(workspace, tasks.linear(1))
     rig.settle(workspace)
-    actions.commit(workspace, events.Pause(True))
+    actions.commit(workspace, promotion.Pause(True))
     monitor = Monitor(workspace)
     live(client, 9.5, 100)
     live(client, 3, 10)
@@ -50,7 +50,7 @@ def test_an_alarm_rolls_back_while_paused_and_a_second_one_halts(workspace, clie
         monitor.tick()
     assert rig.kinds(workspace)[-2:] == ["rolled_back", "halted"]
     assert "world has probably changed" in status(workspace)["halt"]
-    actions.commit(workspace, events.Pause(False))
+    actions.commit(workspace, promotion.Pause(False))
     monitor.tick()
     assert status(workspace)["halt"] is None
 

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from spar.certification import risk
 from spar.certification.judge import Judge
 from spar.claims import Claim
-from spar.controller.rules import decide, events
+from spar.controller.rules import alarms, decide, floors, promotion, trials, workspaces
 from spar.errors import BadInput, Refused, SparError
 from spar.ledger import Stage, State, Trial
 from spar.settings import Settings
@@ -20,8 +20,8 @@ class World:
     def __init__(self, **gate):
         self.settings = Settings.layered({"task": {"return_range": (0, 10)}, "gate": {"floor": 5} | gate})
         self.state, self.trials, self.now = State(), {}, 0
-        self.apply(events.Created("w", "first", "test", 0))
-        self.apply(events.SettingsRead())
+        self.apply(workspaces.Created("w", "first", "test", 0))
+        self.apply(floors.SettingsRead())
 
     def apply(self, event):
         self.now += 1
@@ -33,7 +33,7 @@ class World:
         self.settings = Settings.layered(self.settings.model_dump(), sections)
 
     def submit(self, digest):
-        self.apply(events.Submit(digest, "test"))
+        self.apply(workspaces.Submit(digest, "test"))
         return len(self.state.versions)
 
     def begin(self, number):
@@ -46,14 +46,14 @@ class World:
             "rule": "floor",
             "max_episodes": 100,
         }
-        self.apply(events.BeginCertification(number, self.state.head.incumbent, Claim(**claim), 3))
+        self.apply(trials.BeginCertification(number, self.state.head.incumbent, Claim(**claim), 3))
 
     def judge(self, number, verdict="pass", bound=None):
         trial = self.trials[number]
         certificate = (
             Judge(trial.claim).certificate().replace(verdict=verdict, lower_bound=max(bound or 0, trial.claim.floor))
         )
-        self.apply(events.Judged(trial, certificate))
+        self.apply(trials.Judged(trial, certificate))
 
     def passed(self, digest, bound=None):
         self.begin(number := self.submit(digest))
@@ -61,11 +61,11 @@ class World:
         return number
 
     def promoted(self, digest, bound=None):
-        self.apply(events.Approve(number := self.passed(digest, bound)))
+        self.apply(promotion.Approve(number := self.passed(digest, bound)))
         return number
 
     def alarm(self):
-        self.apply(events.Alarm(self.state.head.incumbent, self.state.head.watched_since, "Low."))
+        self.apply(alarms.Alarm(self.state.head.incumbent, self.state.head.watched_since, "Low."))
 
     def stages(self):
         return [version.state.value for version in self.state.versions.values()]
@@ -82,60 +82,60 @@ def test_only_a_pass_can_be_approved(world, verdict):
     if verdict:
         world.judge(number, verdict)
     with pytest.raises(Refused):
-        world.apply(events.Approve(number))
+        world.apply(promotion.Approve(number))
     with pytest.raises(BadInput, match="no version 9"):
-        world.apply(events.Approve(9))
+        world.apply(promotion.Approve(9))
 
 
 def test_rollback_wins_over_certification_approval_a_ladder_and_a_pause(world):
     world.promoted("a")
     waiting, climbing = world.passed("b"), world.passed("c")
-    world.apply(events.Approve(climbing, "polyak"))
-    world.apply(events.AddRung(climbing, "c/4", 0.25))
+    world.apply(promotion.Approve(climbing, "polyak"))
+    world.apply(promotion.AddRung(climbing, "c/4", 0.25))
     world.begin(certifying := world.submit("d"))
-    world.apply(events.Pause(True))
-    world.apply(events.Rollback())
+    world.apply(promotion.Pause(True))
+    world.apply(promotion.Rollback())
     assert world.stages() == ["deployed", "revoked", *["cancelled"] * 4]
-    world.apply(events.Pause(False))
-    for late in (lambda: world.judge(certifying), lambda: world.apply(events.Approve(waiting))):
+    world.apply(promotion.Pause(False))
+    for late in (lambda: world.judge(certifying), lambda: world.apply(promotion.Approve(waiting))):
         with pytest.raises(Refused):
             late()
 
 
 def test_rollback_leaves_a_whole_ladder(world):
-    world.apply(events.Approve(candidate := world.passed("a"), "polyak"))
-    world.apply(events.AddRung(candidate, "a/2", 0.5))
+    world.apply(promotion.Approve(candidate := world.passed("a"), "polyak"))
+    world.apply(promotion.AddRung(candidate, "a/2", 0.5))
     world.begin(3)
     world.judge(3)
-    world.apply(events.Approve(3))
-    world.apply(events.Arrive(candidate))
-    world.apply(events.Rollback())
+    world.apply(promotion.Approve(3))
+    world.apply(promotion.Arrive(candidate))
+    world.apply(promotion.Rollback())
     assert world.state.head.incumbent == 1
 
 
 def test_rollback_never_lands_on_a_rejected_or_revoked_policy(world):
-    world.apply(events.Reject(rejected := world.passed("no")))
+    world.apply(promotion.Reject(rejected := world.passed("no")))
     world.promoted("a")
     world.promoted("b")
     world.promoted("a")
-    world.apply(events.Rollback())
+    world.apply(promotion.Rollback())
     for target in (rejected, 3, 5):
         with pytest.raises(Refused):
-            world.apply(events.Rollback(target))
-    world.apply(events.Rollback())
+            world.apply(promotion.Rollback(target))
+    world.apply(promotion.Rollback())
     assert world.state.head.incumbent == 1
     with pytest.raises(Refused, match="no earlier version"):
-        world.apply(events.Rollback())
+        world.apply(promotion.Rollback())
 
 
 def test_a_revoked_policy_stays_out_until_it_is_cleared(world):
     number = world.promoted("a")
-    world.apply(events.Rollback())
-    for event in (events.Submit("a", "again"), events.Approve(number)):
+    world.apply(promotion.Rollback())
+    for event in (workspaces.Submit("a", "again"), promotion.Approve(number)):
         with pytest.raises(Refused, match="revoked"):
             world.apply(event)
-    world.apply(events.Clear(number))
-    world.apply(events.Approve(number))
+    world.apply(promotion.Clear(number))
+    world.apply(promotion.Approve(number))
     assert world.state.head.incumbent == number
 
 
@@ -152,24 +152,24 @@ def test_a_certificate_is_stale_once_its_floor_or_setting_changes(world, edit):
     number, before = world.passed("a"), world.settings
     world.edit(**edit)
     with pytest.raises(Refused, match="stale"):
-        world.apply(events.Approve(number))
-    world.apply(events.SettingsRead())
+        world.apply(promotion.Approve(number))
+    world.apply(floors.SettingsRead())
     world.settings = before
-    world.apply(events.SettingsRead())
+    world.apply(floors.SettingsRead())
     assert world.stages()[-1] == "stale"
 
 
 def test_a_cleared_version_does_not_revive_a_stale_certificate(world):
     number = world.promoted("a")
-    world.apply(events.Rollback())
-    world.apply(events.DeclareFloor(7))
-    world.apply(events.Clear(number))
+    world.apply(promotion.Rollback())
+    world.apply(floors.DeclareFloor(7))
+    world.apply(promotion.Clear(number))
     with pytest.raises(Refused):
-        world.apply(events.Approve(number))
+        world.apply(promotion.Approve(number))
 
 
 def test_a_pause_stops_promotion_only(world):
-    world.apply(events.Pause(True))
+    world.apply(promotion.Pause(True))
     with pytest.raises(Refused, match="paused"):
         world.promoted("a")
     assert world.stages()[-1] == "awaiting_approval"
@@ -204,15 +204,15 @@ def test_a_rising_floor_follows_the_bound_and_voids_the_waiting():
 def test_two_approvers_must_differ_and_an_approval_lapses_with_the_incumbent(world):
     first, second = world.passed("a"), world.passed("b")
     world.edit(promotion={"approvers": 2})
-    world.apply(events.Approve(first, approver="one"))
-    world.apply(events.Approve(second, approver="one"))
+    world.apply(promotion.Approve(first, approver="one"))
+    world.apply(promotion.Approve(second, approver="one"))
     for approver in ("one", None):
         with pytest.raises(Refused):
-            world.apply(events.Approve(first, approver=approver))
+            world.apply(promotion.Approve(first, approver=approver))
     assert world.state.head.incumbent == 1
-    world.apply(events.Approve(first, approver="other"))
-    world.apply(events.Screened(second, first))
-    world.apply(events.Approve(second, approver="other"))
+    world.apply(promotion.Approve(first, approver="other"))
+    world.apply(trials.Screened(second, first))
+    world.apply(promotion.Approve(second, approver="other"))
     assert world.state.head.incumbent == first
 
 
@@ -221,20 +221,20 @@ def test_an_alarm_goes_one_step_back_and_the_fallbacks_alarm_halts(world):
     world.alarm()
     assert (world.stages(), world.state.head.paused) == (["retired", "deployed", "revoked"], False)
     with pytest.raises(Refused):
-        world.apply(events.Alarm(bad, 0, "late"))
+        world.apply(alarms.Alarm(bad, 0, "late"))
     world.alarm()
     assert (world.state.head.incumbent, world.state.head.paused) == (good, True)
     assert "world has probably changed" in world.state.head.halt
     with pytest.raises(Refused):
         world.alarm()
-    world.apply(events.Pause(False))
+    world.apply(promotion.Pause(False))
     assert (world.state.head.halt, world.state.head.watched_since) == (None, world.now)
 
 
 def test_an_operators_rollback_after_a_halt_is_watched_and_stays_paused(world):
     world.promoted("a")
-    world.apply(events.Alarm(2, world.state.head.watched_since, "Low.", may_roll_back=False))
-    world.apply(events.Rollback())
+    world.apply(alarms.Alarm(2, world.state.head.watched_since, "Low.", may_roll_back=False))
+    world.apply(promotion.Rollback())
     assert (world.state.head.halt, world.state.head.paused) == (None, True)
     world.alarm()
     assert world.state.head.halt
@@ -270,36 +270,41 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(name=st.sampled_from("abcd"), bound=st.integers(6, 9), approvers=st.lists(st.sampled_from("xy"), max_size=3))
     def pass_a_candidate(self, name, bound, approvers):
         self.attempt(lambda: self.world.passed(name, bound))
-        self.attempt(*(events.Approve(self.number(0), approver=approver) for approver in approvers))
+        self.attempt(*(promotion.Approve(self.number(0), approver=approver) for approver in approvers))
 
     @rule(name=st.sampled_from("abcd"))
     def submit(self, name):
-        self.attempt(events.Submit(name, "test"))
+        self.attempt(workspaces.Submit(name, "test"))
 
     @rule(back=recent_versions(), verdict=st.sampled_from([None, "pass", "fail", "inconclusive"]))
     def evaluate(self, back, verdict):
         number = self.number(back)
-        self.attempt(events.Screened(number, self.world.state.head.incumbent), lambda: self.world.begin(number))
+        self.attempt(trials.Screened(number, self.world.state.head.incumbent), lambda: self.world.begin(number))
         self.attempt(lambda: verdict and self.world.judge(number, verdict))
 
     @rule(back=recent_versions(), switch=st.sampled_from(["hard", "polyak"]), approver=st.sampled_from("xy"))
     def approve(self, back, switch, approver):
-        self.attempt(events.Approve(self.number(back), switch, approver=approver))
+        self.attempt(promotion.Approve(self.number(back), switch, approver=approver))
 
-    @rule(back=recent_versions(), kind=st.sampled_from([events.Reject, events.Clear, events.Rollback, events.Arrive]))
+    @rule(
+        back=recent_versions(),
+        kind=st.sampled_from([promotion.Reject, promotion.Clear, promotion.Rollback, promotion.Arrive]),
+    )
     def act(self, back, kind):
         self.attempt(kind(self.number(back)))
 
     @rule(back=recent_versions(), name=st.sampled_from("ar"))
     def add_a_rung(self, back, name):
-        self.attempt(events.AddRung(self.number(back), name, 0.5))
+        self.attempt(promotion.AddRung(self.number(back), name, 0.5))
 
     @rule(alarm=st.booleans())
     def go_back(self, alarm):
-        self.attempt(self.world.alarm if alarm else events.Rollback())
+        self.attempt(self.world.alarm if alarm else promotion.Rollback())
 
     @rule(
-        event=st.sampled_from([events.Pause(True), events.Pause(False), events.SettingsRead(), events.Restored("", 9)])
+        event=st.sampled_from(
+            [promotion.Pause(True), promotion.Pause(False), floors.SettingsRead(), workspaces.Restored("", 9)]
+        )
     )
     def steer(self, event):
         self.attempt(event)

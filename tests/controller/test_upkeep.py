@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from spar.controller import actions
-from spar.controller.rules import events
+from spar.controller.rules import promotion
 from spar.controller.workspace import backup, retention
 from spar.errors import BadInput
 from spar.training import checkpoints
@@ -64,7 +64,7 @@ def test_retention_deletes_old_experience_but_none_that_an_open_trial_needs(tmp_
     rig.tick_until(rig.Controller(workspace), lambda: rig.version(workspace, number).trial)
     retention.prune(workspace, time.time() + 3600)
     assert len(episodes(workspace)) == 1
-    actions.commit(workspace, events.Reject(number))
+    actions.commit(workspace, promotion.Reject(number))
     retention.prune(workspace, time.time() + 3600)
     assert episodes(workspace) == []
 

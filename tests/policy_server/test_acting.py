@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from spar.controller import actions
-from spar.controller.rules import events
+from spar.controller.rules import tokens
 from spar.errors import BadInput
 from tests import graphs, rig, tasks
 from tests.rig import logged
@@ -236,7 +236,7 @@ def test_a_damaged_new_version_with_no_spare_leaves_the_old_one_serving(workspac
     shutil.rmtree(workspace.folder / "spares")
     with pytest.raises(BadInput, match="damaged"):
         actions.approve(workspace, number, None, "", "test")
-    actions.commit(workspace, actions.events.Approve(number))
+    actions.commit(workspace, actions.promotion.Approve(number))
     assert "damaged" in rig.eventually(lambda: client.get("/readyz").json()["problem"])
     assert act(client).json()["version"] == 1
 
@@ -250,7 +250,7 @@ def test_a_token_guards_actions_and_not_probes_until_it_is_revoked(workspace, cl
     assert act(client).status_code == 403
     client.headers.update(robot)
     assert act(client).status_code == 200
-    actions.commit(workspace, events.RevokeToken("robot"))
+    actions.commit(workspace, tokens.RevokeToken("robot"))
     rig.eventually(lambda: act(client).status_code == 401)
     del client.headers["authorization"]
     assert act(client).status_code == 401

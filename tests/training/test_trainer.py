@@ -8,7 +8,7 @@ import torch
 
 from spar.controller import actions
 from spar.controller.loop import Controller
-from spar.controller.rules import events
+from spar.controller.rules import trials
 from spar.controller.workspace.init import create_workspace
 from spar.data.loading import write_d4rl
 from spar.ledger import Stage
@@ -119,7 +119,7 @@ def test_the_reset_escalates_as_candidates_are_turned_down(tmp_path, monkeypatch
     workspace = rig.make_workspace(tmp_path, training=QUICK)
     learning = Trainer(workspace)
     for _ in range(5):
-        actions.commit(workspace, events.GiveUp(next_candidate(workspace, learning), Stage.REFUSED, ""))
+        actions.commit(workspace, trials.GiveUp(next_candidate(workspace, learning), Stage.REFUSED, ""))
     resets = [json.loads(line)["reset"] for line in workspace.metrics.read_text().splitlines()]
     assert resets == ["lora", "lora", "none", "full", "full"]
 

@@ -1,7 +1,6 @@
 """How the networks treat each kind of action: the actor's last step, and the critics' view of an action."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,32 +18,11 @@ from spar.training.onnx.to_torch import Layer, clip
 _NOISE_CLIP_SIGMAS, _UNTRIED_HANDICAP = 2.5, 2
 
 
-class Head(Protocol):
-    """Networks see actions as the action space encodes them."""
+class Head:
+    """Networks see actions as the action space encodes them. This class is for continuous ones."""
 
-    follows_critics: bool
-    """Whether the actor may climb the critics' gradient offline. If not, it only weights the data's own actions."""
-
-    def action(self, outputs: Tensor) -> Tensor: ...
-
-    def smoothed(self, actions: Tensor, sigma: Tensor) -> Tensor:
-        """With TD3's noise on the target action."""
-
-    def joined(self, observations: Tensor, actions: Tensor) -> Tensor:
-        """The critics' input."""
-
-    def value(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        """Q [critics, rows], from the critics' outputs."""
-
-    def comparable(self, served: Array, ours: Array) -> tuple[Array, Array]:
-        """A graph's actions and the actor's, as numbers that are close if they act alike."""
-
-    def within_data(self, last: Layer, export: Callable[[], Policy], actions: Array) -> Policy:
-        """The actor as a policy that only ever does what the data did."""
-
-
-class ContinuousHead:
     follows_critics = True
+    """Whether the actor may climb the critics' gradient offline. If not, it only weights the data's own actions."""
 
     def __init__(self, spaces: Spaces, device: torch.device) -> None:
         self._spaces = spaces
@@ -54,26 +32,30 @@ class ContinuousHead:
         return clip(outputs, *self._limits) if self._limits else outputs
 
     def smoothed(self, actions: Tensor, sigma: Tensor) -> Tensor:
-        return self.action(
-            actions.addcmul(torch.randn_like(actions).clamp_(-_NOISE_CLIP_SIGMAS, _NOISE_CLIP_SIGMAS), sigma)
-        )
+        """With TD3's noise on the target action."""
+        noise = torch.randn_like(actions).clamp_(-_NOISE_CLIP_SIGMAS, _NOISE_CLIP_SIGMAS)
+        return self.action(actions.addcmul(noise, sigma))
 
     def joined(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """The critics' input."""
         return torch.cat([observations, actions], dim=1)
 
     def value(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        """Q [critics, rows], from the critics' outputs."""
         return outputs[:, :, 0]
 
     def comparable(self, served: Array, ours: Array) -> tuple[Array, Array]:
+        """A graph's actions and the actor's, as numbers that are close if they act alike."""
         return served.reshape(ours.shape), ours
 
     def within_data(self, last: Layer, export: Callable[[], Policy], actions: Array) -> Policy:
+        """The actor as a policy that only ever does what the data did."""
         low, high, spaces = actions.min(axis=0), actions.max(axis=0), self._spaces
         narrower = spaces.low and spaces.high and ((low > spaces.low) | (high < spaces.high)).any()
         return within_the_data(export(), low, high) if narrower else export()
 
 
-class DiscreteHead:
+class DiscreteHead(Head):
     """The actor gives probabilities, and the critics the expected value under them."""
 
     follows_critics = False
@@ -95,9 +77,8 @@ class DiscreteHead:
         return (outputs * actions).sum(dim=2)
 
     def comparable(self, served: Array, ours: Array) -> tuple[Array, Array]:
-        return ours[np.arange(len(ours)), served][:, None], ours.max(
-            axis=1, keepdims=True
-        )  # a tie may break either way
+        """By their probabilities, because a tie may break either way."""
+        return ours[np.arange(len(ours)), served][:, None], ours.max(axis=1, keepdims=True)
 
     @torch.no_grad()
     def within_data(self, last: Layer, export: Callable[[], Policy], actions: Array) -> Policy:
@@ -109,11 +90,7 @@ class DiscreteHead:
         return export()
 
 
-_HEADS: dict[type, Callable[[Spaces, torch.device], Head]] = {
-    Continuous: ContinuousHead,
-    Discrete: DiscreteHead,
-    Indexed: DiscreteHead,
-}
+_HEADS: dict[type, type[Head]] = {Continuous: Head, Discrete: DiscreteHead, Indexed: DiscreteHead}
 
 
 def head_for(spec: Spec, device: torch.device) -> Head:

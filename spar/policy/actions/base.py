@@ -63,12 +63,12 @@ class ActionSpace(ABC):
     # Recognising the kind. Each `of_` method returns `base` with its actions filled in, or None for another kind.
 
     @staticmethod
-    @abstractmethod
-    def describes(spaces: Spaces) -> bool: ...
+    def describes(spaces: Spaces) -> bool:
+        return True
 
     @staticmethod
-    @abstractmethod
-    def recognises(output: str, dtype: np.dtype[Any], masked: bool, spaces: Spaces | None) -> bool: ...
+    def recognises(output: str, dtype: np.dtype[Any], masked: bool, spaces: Spaces | None) -> bool:
+        return True
 
     @staticmethod
     @abstractmethod

@@ -62,14 +62,6 @@ class Continuous(ActionSpace):
         self.scale = np.where((half > 0) & (half < 5e5), half, 1).astype(np.float32)
 
     @staticmethod
-    def describes(spaces: Spaces) -> bool:
-        return True
-
-    @staticmethod
-    def recognises(output: str, dtype: np.dtype[Any], masked: bool, spaces: Spaces | None) -> bool:
-        return True
-
-    @staticmethod
     def of_output(base: Spaces, shape: tuple[int, ...], mask_size: int | None) -> Spaces:
         return base.replace(action_shape=shape)
 
