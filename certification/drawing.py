@@ -19,7 +19,7 @@ _FEWEST_TO_GIVE_UP = 64
 def draw(
     judge: Judge, batches: Generator[Array, None, None], record: Callable[[int, Array], None] = lambda *_: None
 ) -> Generator[int, None, Certificate]:
-    """Yields the count of episodes. `record` gets the outcomes that the judge takes, after the count before them.
+    """Yields the count of episodes. `record` gets each judged batch's first index and its outcomes.
 
     A candidate right at the floor neither passes nor fails, and would use the whole budget. Giving up on one
     early is a guess, which is safe: it never leads to a pass.

@@ -29,11 +29,11 @@ class Judge:
 
     @property
     def has_passed(self) -> bool:
-        """It may still be drawing, for a target."""
+        """Whether every check has passed. The judge may still draw episodes to reach the claim's target."""
         return self._passed_at() is not None
 
     def add(self, outcomes: Array) -> Array:
-        """Weigh outcomes until the verdict is known. Returns those that it took."""
+        """Adds outcomes until the verdict is known, and returns the outcomes that were used."""
         if self.decision:
             return NOTHING
         before = self.episodes

@@ -29,17 +29,17 @@ OUTCOME = np.dtype(
         ("high", "<f8"),  # its mean is at least the candidate's mean scored return; it has a known maximum
         ("weight", "<f8"),  # the whole episode's importance weight; 1 if the candidate itself acted
         ("bad", "u1"),
-        ("context", "<i4"),  # its place among the declared contexts, sorted; -1 for any other
+        ("context", "<i4"),  # its index among the declared contexts, sorted; -1 for any other
         ("ending", "u1"),
         ("steps", "<i8"),
     ]
 )
-"""A column that is added must mean the same when it is zero as evidence that was stored without it."""
+"""Evidence stored without a newer column reads it as zero, so zero must be every new column's neutral value."""
 NOTHING = np.zeros(0, OUTCOME)
 
 
 def with_columns(*batches: Array, columns: Columns | None = None) -> Array:
-    """The batches as one array, by default with today's columns. Any that a batch lacks are zero."""
+    """The batches as one array, by default with the current columns. Any that a batch lacks are zero."""
     dtype = OUTCOME if columns is None else np.dtype([*dict(columns).items()])
     return np.concatenate([np.zeros(0, dtype), *(b if b.dtype == dtype else require_fields(b, dtype) for b in batches)])
 

@@ -21,7 +21,7 @@ class Pilot(NamedTuple):
 
 class Plan(Record):
     episodes: int | None
-    """To pass, if the evidence is like the pilot. None: it would not pass."""
+    """The episodes needed to pass if the evidence is like the pilot, or None if it would never pass."""
     episodes_if_lucky: int | None
     episodes_if_unlucky: int | None
     """The 10th and 90th percentiles over resamples of the pilot."""

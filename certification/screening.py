@@ -1,4 +1,4 @@
-"""Screening: a free look at whether a candidate is worth risk. Its episodes certify nothing."""
+"""Screening checks, at no cost in risk, whether a candidate is worth certifying. Its episodes are not evidence."""
 
 import math
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Screening:
         Rare rewards make a standard error unreliable, so a caller may ask that enough episodes differ.
         """
         gains = self.pilot["low"] - self.incumbent
-        plain = _sign_is_plain(gains) and (self.gain < 0 or _sign_is_plain(self.pilot["low"] - floor))
+        plain = _sign_is_clear(gains) and (self.gain < 0 or _sign_is_clear(self.pilot["low"] - floor))
         return plain and int(np.count_nonzero(gains)) >= differing
 
     @property
@@ -62,6 +62,6 @@ class Screening:
         return None
 
 
-def _sign_is_plain(values: Array) -> bool:
+def _sign_is_clear(values: Array) -> bool:
     """Whether their mean is 2.5 standard errors from zero."""
     return bool(abs(values.mean()) * math.sqrt(len(values) - 1) > 2.5 * values.std())

@@ -1,1 +1,1 @@
-"""Decides: the promotion rules, the loop that applies them, the MLflow mirror and the `spar` command."""
+"""The controller: the promotion rules, the loop that applies them, the MLflow mirror and the `spar` command."""

@@ -1,4 +1,4 @@
-"""Applying an event to a workspace: the one door from the rules to the ledger."""
+"""Applying an event to a workspace. The controller's rules reach the ledger only through this module."""
 
 import getpass
 
@@ -11,7 +11,7 @@ from spar.workspace import Workspace
 
 CONTROLLER = "controller"
 ANONYMOUS = "loopback"
-"""A caller of the API on this machine, while there are no tokens."""
+"""The actor that is recorded for a local caller of the API while no tokens exist."""
 
 
 def operator() -> str:

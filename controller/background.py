@@ -1,4 +1,4 @@
-"""What the active controller does beside its loop. Each task has a thread, so that none waits for another."""
+"""The active controller's background tasks. Each has its own thread, so that none waits for another."""
 
 import logging
 import threading
@@ -16,14 +16,14 @@ from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
 ERROR_TOPIC = "trouble with "
-"""Begins the topic of each note that says why a task is not being done."""
+"""The topic prefix of the ledger notes that report a failing task."""
 _LONGEST_PAUSE, _LAST_TURN_SECONDS = 5, 20
 
 
 class BackgroundTask(NamedTuple):
     name: str
     start: Callable[[Workspace], Callable[[], None] | None]
-    """Gives what to call at each turn, or None if the settings do not ask for it."""
+    """Returns the function to call periodically, or None if the settings turn the task off."""
     seconds: float
     failure: str
     """What `spar status` says while it fails."""
@@ -31,16 +31,16 @@ class BackgroundTask(NamedTuple):
 
 @contextmanager
 def running_tasks(tasks: Sequence[BackgroundTask], workspace: Workspace, lease: Lease) -> Iterator[None]:
-    """While the lease is held, and once more on leaving. After a failure or an edit of the settings, each restarts."""
+    """Runs the tasks while the lease is held, and once more on exit. Failures and edits of settings restart them."""
     leaving = threading.Event()
 
     def keep(task: BackgroundTask) -> None:
         turn, current, last, pause = None, None, False, 0.0
-        complaint: str | None = None
+        last_problem: str | None = None
         noted: bool | None = None  # unknown, so that the first success clears a predecessor's note
         while not last:
             last = leaving.wait(pause)
-            if last and complaint:
+            if last and last_problem:
                 return
             if not lease.held:
                 current, pause = None, 0.2
@@ -53,14 +53,14 @@ def running_tasks(tasks: Sequence[BackgroundTask], workspace: Workspace, lease: 
                 problem, pause = None, task.seconds
             except Exception as error:
                 problem, current = f"{task.failure}: {first_line(error)}", None
-                pause = min(2 * pause + 0.2, _LONGEST_PAUSE) if complaint else 0.5
-                if not complaint:
+                pause = min(2 * pause + 0.2, _LONGEST_PAUSE) if last_problem else 0.5
+                if not last_problem:
                     log.warning("%s", problem)
             if bool(problem) != noted:
                 with suppress(Unavailable):
                     workspace.ledger.note(ERROR_TOPIC + task.name, problem)
                     noted = bool(problem)
-            complaint = problem
+            last_problem = problem
 
     threads = [threading.Thread(target=keep, args=[task], name=task.name, daemon=True) for task in tasks]
     for thread in threads:
@@ -75,7 +75,7 @@ def running_tasks(tasks: Sequence[BackgroundTask], workspace: Workspace, lease: 
 
 
 class Cursor:
-    """A place in the audit log that outlives the controller, so that each event is passed on at least once."""
+    """A position in the audit log, stored in the ledger, so that each event is delivered at least once."""
 
     def __init__(self, ledger: Ledger, topic: str) -> None:
         self._ledger, self._topic = ledger, topic

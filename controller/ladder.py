@@ -34,7 +34,7 @@ def next_rung(workspace: Workspace, candidate: Version) -> tuple[float, Policy]:
 
 def mixer(base: Policy, candidate: Policy) -> Callable[[float], Policy]:
     """τ → the policy with weights (1 − τ) base + τ candidate."""
-    (base_layout, starts), (layout, ends) = _taken_apart(base), _taken_apart(candidate)
+    (base_layout, starts), (layout, ends) = _layout_and_weights(base), _layout_and_weights(candidate)
     unshared = {"exploration", "exploration_scale"}
     if base_layout != layout or base.spec.model_dump(exclude=unshared) != candidate.spec.model_dump(exclude=unshared):
         raise Refused(
@@ -82,7 +82,7 @@ def trusted_share(
     return near
 
 
-def _taken_apart(policy: Policy) -> tuple[list[object], dict[str, Array]]:
+def _layout_and_weights(policy: Policy) -> tuple[list[object], dict[str, Array]]:
     """What must be equal for two graphs to mix, and the weights that are mixed."""
     model = onnx.load_from_string(policy.graph)
     tensors = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}

@@ -114,7 +114,7 @@ class Controller:
         return False
 
     def _attempt(self, version: Version, step: Callable[[int], object]) -> bool:
-        """A step of a ladder. If it cannot be taken, and nothing else has changed, the ladder stops."""
+        """Takes a step of a ladder, and cancels the ladder if the step fails while the ledger is unchanged."""
         revision = self._workspace.ledger.state().revision
         try:
             step(version.number)
@@ -132,7 +132,7 @@ class Controller:
         commit(workspace, rung or promotion.Arrive(number))
 
     def _evaluate(self, state: State) -> bool:
-        """One candidate at a time: one whose risk is spent, then a rung, then the oldest."""
+        """Advances one candidate: a certifying one first, then a rung, then the oldest."""
         waiting = breaches.obstacle(state, self._workspace.settings)  # a trial keeps its risk, and goes on afterwards
         stages = (Stage.SCREENING,) if waiting else (Stage.SCREENING, Stage.CERTIFYING)
         queue = [version for version in state.candidates if version.state in stages]
@@ -159,7 +159,7 @@ class Controller:
 
 def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, page: str | None = None) -> None:
     """Run the controller whenever no other process does."""
-    complaint, noted = "", None
+    last_error, noted = "", None
     announce = BackgroundTask(
         "page", lambda _: workspace.ledger.note("page", page), 1, "The page's address is not noted"
     )
@@ -174,19 +174,19 @@ def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, pag
             busy = False
             try:
                 if lease.held:
-                    busy, complaint = controller.tick(), ""
+                    busy, last_error = controller.tick(), ""
                 else:
                     controller.close()
             except Refused as error:
                 log.debug("An operator got there first: %s", error)
             except (SparError, OSError) as error:
-                if str(error) != complaint:
-                    log.error("%s", complaint := str(error))
-            if lease.held and complaint != noted:
+                if str(error) != last_error:
+                    log.error("%s", last_error := str(error))
+            if lease.held and last_error != noted:
                 with suppress(Unavailable):
                     workspace.ledger.note(
-                        f"{ERROR_TOPIC}gate", f"The gate is stuck: {complaint}" if complaint else None
+                        f"{ERROR_TOPIC}gate", f"The gate is stuck: {last_error}" if last_error else None
                     )
-                    noted = complaint
+                    noted = last_error
             if not busy:
                 time.sleep(IDLE_SECONDS)

@@ -42,7 +42,7 @@ class Standard(NamedTuple):
 
 
 def standard_of(workspace: Workspace, state: State) -> Standard:
-    """A certified version's floor. For the first, its calibrated lower bound less ε, as it may be under the floor."""
+    """A certified version is held to its floor. Version 1 may be under it, and gets its calibrated lower bound − ε."""
     version = state.incumbent
     if version.trial is not None:
         return Standard(version.floor, workspace.ledger.trial(version.trial).claim.terms.task)
@@ -56,7 +56,7 @@ def standard_of(workspace: Workspace, state: State) -> Standard:
 
 
 def false_alarm_episodes(settings: MonitorSettings, task: Task) -> int:
-    """Single decisions come by the million."""
+    """The default is far higher at horizon 1, where episodes arrive by the million."""
     return settings.false_alarm_episodes or (10**9 if task.horizon == 1 else 20_000)
 
 
@@ -74,7 +74,7 @@ class Watch:
         self.alarm: str | None = None
 
     def add(self, episodes: Sequence[Episode | None]) -> None:
-        """None is one that has not ended."""
+        """None stands for an episode that has not ended."""
         level, task = self._standard
         worst, best = task.return_range or (-np.inf, np.inf)
         returns = np.array([np.nan if e is None else worst if e.faulted else _return_of(e, task) for e in episodes])
@@ -138,11 +138,11 @@ class Monitor:
                 break
         # An episode that drags on holds back those that began after it. It can only turn out worse than the best, so
         # an alarm that counts it as the best would come anyway.
-        held, all_of_them = self._reader.held_back(_BATCH)
+        held, none_omitted = self._reader.held_back(_BATCH)
         watch = self._watch
         if any(episode is not None for episode in held):
             watch = deepcopy(watch)
-            watch.add(held if all_of_them else [None] * _BATCH + held)
+            watch.add(held if none_omitted else [None] * _BATCH + held)
             watch.episodes = self._watch.episodes + sum(episode is not None for episode in held)
         if watch.alarm and not state.head.halt:
             self._raise(alarms.Alarm(state.head.incumbent, state.head.watched_since, watch.alarm))
@@ -161,7 +161,7 @@ class Monitor:
         self._watched, self._revision = watched, state.revision
 
     def _record_breaches(self, episodes: Sequence[Episode], state: State) -> None:
-        """Only the lowest of these, so that a flood of them delays no rollback."""
+        """Records only the lowest return among these episodes, so that a flood of breaches delays no rollback."""
         task = self._workspace.settings.task
         if task.return_range and episodes:
             returns = np.nan_to_num([_return_of(episode, task) for episode in episodes], nan=np.inf)

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def plain(text: object) -> str:
-    """Users' text with nothing in it that a terminal would obey."""
+    """Escapes control characters, so that users' text cannot drive the terminal."""
     if (text := str(text)).isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -1,1 +1,1 @@
-"""Acts: serves the deployed policy over HTTP, and logs each step. `process.serve` is its entry."""
+"""The policy server serves the deployed policy over HTTP, and logs each step. `process.serve` is its entry point."""

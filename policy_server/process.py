@@ -24,9 +24,9 @@ from spar.system.processes import raise_file_limit
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
-_OWN_FILES = 256
-"""Kept free of connections: for the log, the ledger, policies, and connections that are being accepted."""
-_WORKER_PATIENCE_SECONDS = 120
+_RESERVED_FILES = 256
+"""File descriptors reserved for the log, the ledger, policies, and connections that are being accepted."""
+_WORKER_TIMEOUT_SECONDS = 120
 """On a busy machine a worker is slow to start, and uvicorn would kill it after five."""
 
 
@@ -52,7 +52,7 @@ def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> No
         proxy_headers=False,
         server_header=False,
         timeout_graceful_shutdown=5,
-        timeout_worker_healthcheck=_WORKER_PATIENCE_SECONDS,
+        timeout_worker_healthcheck=_WORKER_TIMEOUT_SECONDS,
     )
     with shipping(workspace.store, workspace.outbox) if workspace.shared else nullcontext():
         if workers > 1:
@@ -64,7 +64,7 @@ def serve(workspace: Workspace, port: int | None = None, workers: int = 1) -> No
 def _worker_app(folder: Path, memory: SharedFile | None) -> Router:
     """Called in the worker's event loop, once uvicorn has taken the signals."""
     workspace, loop = Workspace(folder), asyncio.get_running_loop()
-    Connection.limit = max(min(raise_file_limit() - _OWN_FILES, MAX_CONNECTIONS), 16)
+    Connection.limit = max(min(raise_file_limit() - _RESERVED_FILES, MAX_CONNECTIONS), 16)
     stop: Any = signal.getsignal(signal.SIGTERM)
     draining = asyncio.Event()
 
@@ -74,7 +74,7 @@ def _worker_app(folder: Path, memory: SharedFile | None) -> Router:
 
     signal.signal(signal.SIGTERM, drain)
     app = create_app(workspace, memory, draining.is_set)
-    # Requests leave no cycles, and a batch's many lists would set off a search of all that was imported.
+    # Requests create no cycles, and a batch's many lists would make the collector scan every imported object.
     gc.freeze()
     gc.set_threshold(50_000)
     return app

@@ -28,7 +28,7 @@ class SharedFile:
 
 
 def _allocate() -> int:
-    """It is written whole now: touching a hole in it on a full disk would kill the process."""
+    """Writes the full file now, because touching a sparse page on a full disk would kill the process."""
     with tempfile.TemporaryFile(dir=_RAM if os.access(_RAM, os.W_OK) else None) as file:
         file.write(bytes(_BYTES))
         return os.dup(file.fileno())

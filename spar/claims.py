@@ -17,11 +17,11 @@ FIRST_COLUMNS: Columns = (
     *((name, "<f8") for name in ("return", "low", "high", "weight")),
     *(("bad", "|u1"), ("context", "<i4"), ("ending", "|u1"), ("steps", "<i8")),
 )
-"""Those of stored evidence that does not name its own."""
+"""The columns of stored evidence that does not list its columns."""
 
 
 class Claim(Record):
-    """That this policy's mean return is at least the floor, and that it meets the requirements."""
+    """The claim that a policy's mean return is at least the floor, and that it meets the requirements."""
 
     digest: str | None = None
     terms: Terms
@@ -89,7 +89,7 @@ class Certificate(Record):
 
 
 class CalibrationClaim(Record):
-    """That the bounds which a calibration will give both hold."""
+    """The claim that both bounds of a calibration hold."""
 
     source: Source
     max_episodes: int

@@ -38,6 +38,6 @@ class Episode:
     def total(self, task: Task) -> float:
         """The return, as the task defines it."""
         rewards = self.rewards[: task.horizon]
-        if len(rewards) == 1:  # single decisions come by the million
+        if len(rewards) == 1:  # a fast path for bandits, whose episodes arrive by the million
             return float(rewards[0])
         return float(rewards @ task.gamma ** np.arange(len(rewards), dtype=np.float64))

@@ -1,4 +1,4 @@
-"""Every message meant for a user travels in one of these."""
+"""The exceptions that carry every error message meant for a user."""
 
 import re
 from collections.abc import Iterator

@@ -30,11 +30,11 @@ def explain(problems: Any) -> str:
     """Pydantic's findings as one line that never repeats the input."""
     lines = []
     for problem in problems[:3]:
-        place = ".".join(str(part)[:60] for part in problem["loc"])
+        location = ".".join(str(part)[:60] for part in problem["loc"])
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             message = "there is no such name"
-        lines.append(f"{place}: {message}" if place else message)
+        lines.append(f"{location}: {message}" if location else message)
     return "; ".join(lines)
 
 

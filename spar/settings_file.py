@@ -26,7 +26,7 @@ class SettingsFile:
         self.content = b""
         """The text of the settings that are in force."""
         self.problem: str | None = None
-        """Why those are not the file's, if they are not."""
+        """Why the file's current settings are not in force, or None if they are."""
 
     def read(self) -> Settings:
         """Raises `BadInput` only if there have never been good settings."""
@@ -36,7 +36,7 @@ class SettingsFile:
                 if content != self._seen or self._good is None:
                     self._take(content)
             except (BadInput, OSError) as error:
-                if (self._good or self._recall()) is None:
+                if (self._good or self._load_last_good()) is None:
                     raise BadInput(str(error)) from None
                 problem = f"{str(error).rstrip('.')}. The last good settings stay in force."
                 if problem != self.problem:
@@ -56,9 +56,9 @@ class SettingsFile:
         return Settings(storage=StorageSettings.checked(**{k: section[k] for k in ("ledger", "files") if k in section}))
 
     def _take(self, content: bytes) -> None:
-        settings, before = Settings.parsed(content, self._path), self._good or self._recall()
+        settings, before = Settings.parsed(content, self._path), self._good or self._load_last_good()
         if before is not None and content != self.content:
-            self._require_whole(content, settings, before)
+            self._require_complete(content, settings, before)
             time.sleep(min(max(self._path.stat().st_mtime + _QUIET_SECONDS - time.time(), 0), _QUIET_SECONDS))
             if self._path.read_bytes() != content:
                 raise BadInput(f"{self._path} is being written.")
@@ -67,12 +67,12 @@ class SettingsFile:
                 write_durably(self._copy, content, mode=self._path.stat().st_mode & 0o666)
         self._good, self._seen, self.content, self.problem = settings, content, content, None
 
-    def _recall(self) -> Settings | None:
+    def _load_last_good(self) -> Settings | None:
         with suppress(OSError, BadInput):
             self._good, self.content = Settings.parsed(content := self._copy.read_bytes(), self._copy), content
         return self._good
 
-    def _require_whole(self, content: bytes, settings: Settings, before: Settings) -> None:
+    def _require_complete(self, content: bytes, settings: Settings, before: Settings) -> None:
         """Some files are valid TOML, and yet cannot be what was meant."""
         limits, floor = settings.task.return_range, settings.gate.floor
         if not content.strip():

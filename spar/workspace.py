@@ -57,7 +57,7 @@ class Workspace:
         return self._settings
 
     def with_settings(self, settings: Settings) -> "Workspace":
-        """It keeps the ledger and the store."""
+        """A copy with other settings, which shares this workspace's ledger and store."""
         self.ledger  # noqa: B018  (opened now, so that both share it)
         (other := copy(self))._settings = settings
         return other
@@ -89,7 +89,7 @@ class Workspace:
         return self.policies.get(self.ledger.state().version(version).digest)
 
     def reader(self, *, since: float = 0, **options: Any) -> "ExperienceReader":
-        """Of live episodes, wherever their servers run. The options are the reader's own."""
+        """A reader of live episodes, wherever their servers run. `options` go to `ExperienceReader`."""
         from spar.experience import ExperienceReader
         from spar.experience.sharing import Mirror
 
@@ -98,7 +98,7 @@ class Workspace:
         return ExperienceReader(self.experience, self.settings.server, since=since, mirror=mirror, **options)
 
     def recently(self, segments: int) -> float:
-        """A time to read from, for those who want the last few segments of experience and not all of it."""
+        """The start time of the last `segments` segments of experience, or 0 if there are no more than that."""
         from spar.experience.segments import names_among, start_of
 
         starts = sorted(map(start_of, names_among(self.store.names("experience"))))

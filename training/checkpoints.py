@@ -20,7 +20,7 @@ class Progress(Record):
     parent: int
     """The incumbent that the learner is anchored to."""
     base: str
-    """The digest of the policy whose graph the actor was lifted from."""
+    """The digest of the policy whose graph the actor was converted from."""
     reset: Reset | None = None
     """The reset in force. None while the critics are warming up for the first."""
     updates: int = 0
@@ -29,13 +29,13 @@ class Progress(Record):
     stalled_since: int = 0
     """The latest version when the learner was last reset or promoted."""
     earned: float = 0
-    """Updates that experience so far has paid for."""
+    """The number of updates that the experience so far allows, by the update-to-data ratio."""
     steps: int = 0
-    """The experience that `earned` has counted."""
+    """The steps of experience that `earned` already counts."""
     explored_before: int = 0
     """Simulator steps taken before `parent` was the incumbent."""
     alarms: int = 0
-    """The monitor's alarms that it has answered."""
+    """The number of monitor alarms that the trainer has handled."""
 
 
 def encode(learner: Learner, progress: Progress) -> bytes:

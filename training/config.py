@@ -20,13 +20,13 @@ class Config:
     """`offline` is APL: a whole batch is either recent, with W = 0, or from the offline buffer, with W = 1."""
     penalty_weight: float = 0.03
     trusted_steps: int = 200_000
-    """Critics that have seen little mislead the actor. Each halving of this in replay doubles the anchor's weight."""
+    """Critics with little data mislead the actor. The anchor's weight doubles for each halving of replay below this."""
     pretraining_weight: float = 0.4
     """TD3+BC's α = 2.5, as a weight on the cloning term."""
     reset: Reset | Literal["auto"] = "auto"
     offline_share: float = 0.5
     online_start: int = 0
-    """Recent transitions that there must be before any is drawn."""
+    """The number of recent transitions needed before any is sampled."""
     updates_per_step: float = 3
     collect_steps: int = 200
     exploration_noise: float = 0.15

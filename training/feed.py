@@ -28,14 +28,14 @@ def noisy(policy: Policy, noise: float) -> Runner:
 
 
 class Feed:
-    """All three are on disk, so a trainer that starts again gets the same replay."""
+    """Fills replay from the three sources. All are on disk, so a restarted trainer gets the same replay."""
 
     def __init__(self, workspace: Workspace, spaces: Spaces, replay: Replay, config: Config) -> None:
         self._workspace, self._replay, self._config = workspace, replay, config
         settings, task = workspace.settings, workspace.settings.task
         self.live_steps = self.simulator_steps = 0
         self.returns: deque[float] = deque(maxlen=4)
-        """Of the learner's latest episodes, exploration and all."""
+        """The returns of the learner's latest episodes, with exploration noise."""
         exploring = task.env and settings.training.simulator_steps
         self._simulators = Simulators(task, workspace.folder) if exploring else None
         self._unsaved: list[Episode] = []

@@ -51,7 +51,7 @@ class Learner:
         self._captures.forget()
 
     def anchor_to(self, anchor: Actor) -> None:
-        """Without one, the anchor is the action in the data."""
+        """Sets the actor that the penalty pulls towards. Until this is called, the anchor is the data's action."""
         self._anchor = anchor
         self._captures.forget()
 
@@ -83,7 +83,7 @@ class Learner:
         return not (largest < _DIVERGENCE_FACTOR * possible and self._actor_adam.flat.isfinite().all())
 
     def tensors(self) -> dict[str, Tensor]:
-        """All of its state, sharing memory with it."""
+        """Every tensor of the learner's state, by name. They share memory with the learner."""
         modules = self._networks._asdict() | {"objective": self.objective}
         tensors = {f"{name}.{key}": value for name in modules for key, value in modules[name].state_dict().items()}
         moments = {"actor_adam": self._actor_adam.moments, "critic_adam": self._critic_adam.moments}

@@ -62,8 +62,8 @@ class Replay:
         rows = torch.from_numpy(self._transitions(episode)).to(self.device)
         for level in range(1 + recent):
             kept = rows[-self._capacities[level] :]
-            places = (self._added[level] + torch.arange(len(kept), device=self.device)) % self._capacities[level]
-            self._rows[places + level * self.capacity] = kept
+            indices = (self._added[level] + torch.arange(len(kept), device=self.device)) % self._capacities[level]
+            self._rows[indices + level * self.capacity] = kept
             self._added[level] += len(kept)
         self._sizes.copy_(torch.tensor([len(self), self.recent]))
         return len(rows)
@@ -74,15 +74,15 @@ class Replay:
         if key not in self._levels:
             self._levels[key] = torch.cat([torch.arange(size) < count for count in recent_rows]).long().to(self.device)
         levels = self._levels[key]
-        places = torch.randint(2**62, levels.shape, device=self.device) % self._sizes[levels] + levels * self.capacity
-        observations, actions, rewards, discounts, following = self._rows.index_select(0, places).split_with_sizes(
+        indices = torch.randint(2**62, levels.shape, device=self.device) % self._sizes[levels] + levels * self.capacity
+        observations, actions, rewards, discounts, following = self._rows.index_select(0, indices).split_with_sizes(
             self._widths, 1
         )
         return Batch(observations, actions, rewards[:, 0], discounts[:, 0], following)
 
     def observations(self, count: int) -> Array:
-        places = torch.randint(len(self), (count,), device=self.device)
-        return self._rows[places, : self.observation_size].numpy(force=True)
+        indices = torch.randint(len(self), (count,), device=self.device)
+        return self._rows[indices, : self.observation_size].numpy(force=True)
 
     def observation_moments(self) -> tuple[Array, Array]:
         deviation, mean = torch.std_mean(self._rows[: len(self), : self.observation_size], dim=0, correction=0)

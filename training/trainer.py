@@ -1,4 +1,4 @@
-"""The trainer: follows the ledger, learns as experience pays for it, and hands over candidates."""
+"""The trainer: follows the ledger, trains as experience arrives, and submits candidates."""
 
 import json
 import logging
@@ -118,7 +118,7 @@ class Trainer:
         policy, how = warm_start(self._workspace.policy(incumbent), self._replay, self._config.hidden_size)
         log.info("Training from version %d on %s, %s", incumbent, self._device, how)
         self.learner = Learner(Actor(policy, self._device), self._replay, self._config, self._settings.seed)
-        # The most recent of the experience that is already there pays for updates too.
+        # The most recent existing experience also counts towards the budget of updates.
         self.progress = self.progress.replace(
             base=self._workspace.policies.put(policy),
             reset=None,
@@ -213,7 +213,7 @@ class Trainer:
         log.info("Resumed at update %d on %s", learner.updates, self._device)
 
     def _trainable_incumbent(self, state: State) -> Policy:
-        """The parent, or if that came from elsewhere, what it was adopted as."""
+        """The parent policy, or its warm-start conversion if the trainer did not produce it."""
         parent = state.versions[self.progress.parent]
         ours = state.versions[parent.rung_of or parent.number].origin == ORIGIN
         return beyond_the_data(self._workspace.policies.get(parent.digest if ours else self.progress.base))

@@ -1,4 +1,4 @@
-"""Making any policy trainable: as it is where its graph can be lifted, and otherwise by distilling it."""
+"""Making any policy trainable: by converting its graph to torch where possible, and otherwise by distilling it."""
 
 import numpy as np
 import torch
@@ -19,11 +19,11 @@ _DISTILLATION_CELLS = 2**22
 
 
 def warm_start(policy: Policy, replay: Replay, hidden_size: int) -> tuple[Policy, str]:
-    """A policy whose graph can be trained, and how it was come by."""
+    """Returns a policy whose graph can be trained, and a phrase for the log that says how it was made."""
     try:
-        (actor := Actor(freed := beyond_the_data(policy))).export(observations := replay.observations(256))
-        actor.check(freed, observations)
-        return freed, "lifted from its graph"
+        (actor := Actor(unclipped := beyond_the_data(policy))).export(observations := replay.observations(256))
+        actor.check(unclipped, observations)
+        return unclipped, "lifted from its graph"
     except Exception as error:  # whatever another tool's graph holds, it can still be imitated
         student, distance = _distilled(policy, replay, hidden_size)
         return student, f"distilled to within {distance:.2g} of the action range, because {first_line(error)}"

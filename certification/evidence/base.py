@@ -31,11 +31,11 @@ class Start(NamedTuple):
 class EvidenceSource(ABC):
     @abstractmethod
     def pilot(self, policy: Policy, claim: Claim) -> Pilot:
-        """A sample that costs no risk, to plan by."""
+        """Draws a pilot sample for planning, without spending risk."""
 
     @abstractmethod
     def evidence(self, policy: Policy, claim: Claim | None, start: Start, recorded: Array) -> Batches:
-        """The outcomes after those recorded, the same however often a trial resumes. A calibration has no claim."""
+        """Yields the outcomes after `recorded`, the same on every resume. `claim` is None for a calibration."""
 
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
         """Compare a candidate with the incumbent, at no risk."""
@@ -54,7 +54,7 @@ class EvidenceSource(ABC):
         recorded: Array = NOTHING,
         record: Callable[[int, Array], None] = lambda first, outcomes: None,
     ) -> Certifying:
-        """After a crash, what was `recorded` stands. `record` gets each further batch with its position."""
+        """Draws evidence to a verdict, resuming from `recorded`. `record` gets each new batch and its first index."""
         judge = Judge(claim)
         judge.add(recorded)
         certificate = yield from draw(judge, self.evidence(policy, claim, start, recorded), record)

@@ -24,7 +24,7 @@ class Canary(Live):
         return after(recorded, (own_outcomes(log, self._settings.task) for log in logs))
 
     def _pilot_on(self, log: Log, policy: Policy, claim: Claim) -> Pilot:
-        """The canary is taken to be like the incumbent."""
+        """The incumbent's episodes stand in for the canary's, which do not exist yet."""
         return Pilot(claim, own_outcomes(log, claim.terms.task))
 
     @cached_property

@@ -50,7 +50,7 @@ class Live(EvidenceSource):
         return ()
 
     def pilot(self, policy: Policy, claim: Claim) -> Pilot:
-        """From the incumbent's recent episodes, which also give the pace of traffic."""
+        """The pilot is the incumbent's recent episodes, which also give the rate of traffic."""
         (recent := self._of_incumbent()).update()
         if (count := len(recent.episodes)) < FEWEST_EPISODES:
             raise Refused(f"A plan needs {FEWEST_EPISODES} live episodes of the incumbent, and has {count}.")
@@ -82,7 +82,7 @@ class Live(EvidenceSource):
 
 
 def after(recorded: Array, batches: Iterable[Array]) -> Batches:
-    """Records that reached a shared store late could change the order, and have an episode count twice."""
+    """Skips the recorded outcomes. Raises if late records reordered the log, as an episode could then count twice."""
     for batch in batches:
         again, before, recorded = batch[: len(recorded)], recorded[: len(batch)], recorded[len(batch) :]
         if not np.allclose(again["return"], before["return"]) or (again["steps"] != before["steps"]).any():

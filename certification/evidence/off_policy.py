@@ -23,7 +23,7 @@ from spar.policy.spec import Policy
 
 class OffPolicy(Live):
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
-        """Old logs, and new ones until they say enough."""
+        """Screens on recent logged episodes, and waits for more until the comparison is settled."""
         self.check(candidate)
         evaluator, task = self._evaluator(candidate, incumbent), claim.terms.task
         recent, wanted = self._of_incumbent(), FEWEST_LOGGED_EPISODES

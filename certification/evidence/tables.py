@@ -25,7 +25,7 @@ from spar.task import Requirements, Terms
 log = logging.getLogger(__name__)
 _STEP_OR_COPY = re.compile(r"t|(worker|actor|rank|robot|env)(_?(id|idx|index|num))?", re.IGNORECASE)
 RETURN_NAMES = {"return": ("returns", "episode_return", "r")}
-"""The last is from Stable-Baselines3's monitor.csv."""
+"""Other names for the column of returns. Stable-Baselines3's monitor.csv uses `r`."""
 
 
 def read_returns(path: Path, terms: Terms, mapping: Mapping[str, str] | None = None) -> Array:
@@ -38,7 +38,7 @@ def read_returns(path: Path, terms: Terms, mapping: Mapping[str, str] | None = N
             "certify with --env. If they did run one after another, delete the column t."
         )
     result = outcomes.of_returns(table.numbers("return"), terms.task.declared_range)
-    result["bad"], result["context"] = _marks(table, terms.requirements)
+    result["bad"], result["context"] = _bad_events_and_contexts(table, terms.requirements)
     return result
 
 
@@ -57,12 +57,12 @@ def read_log(
     lengths = np.minimum(found.stops - found.starts, horizon or len(table))
     firsts = np.cumsum(lengths) - lengths
     rows = found.columns["row"][kept := np.arange(lengths.sum()) + np.repeat(found.starts - firsts, lengths)]
-    bad, contexts = _marks(table, terms.requirements)
+    bad, contexts = _bad_events_and_contexts(table, terms.requirements)
     space, actions = action_space(spec.spaces, spec.output_kind), table.arrays("action", spec.spaces.action_shape)
     propensities = [table.numbers(role) if role in table.columns else None for role in ("probability", "log_prob")]
     with about(path):
         actions, log_probs = space.validated(actions), space.read_log_probs(*propensities)
-    _tell(path, [*found.notes, *unread(table.unread)], found.complete)
+    _warn(path, [*found.notes, *unread(table.unread)], found.complete)
     return Log(
         _observations(table, spec, ordered)[rows],
         actions[rows],
@@ -87,12 +87,12 @@ def _episodes_in(table: Table, horizon: int | None) -> Cut:
     with about(table.path):
         found = cut({"episode_id": np.arange(len(table))} | columns, horizon)
         if (longest := (found.stops - found.starts).max()) > 1 and not {"step", "environment"} & columns.keys():
-            _require_own_ids(table, found)
+            _require_unique_ids(table, found)
             found.notes.append(f"With no `step`, only its ids tell episodes apart. The longest has {longest:,} steps.")
     return found
 
 
-def _require_own_ids(table: Table, found: Cut) -> None:
+def _require_unique_ids(table: Table, found: Cut) -> None:
     """Copies of an environment that each count from 0 give two episodes one id, and their rewards would be added up."""
     fix = "Name a column with --column step=NAME or --column environment=NAME, or give each episode its own id."
     for name in filter(_STEP_OR_COPY.fullmatch, table.unread):
@@ -107,9 +107,9 @@ def _observations(table: Table, spec: Spec, ordered: bool) -> Array:
     return observations if order is None else observations[:, order]
 
 
-def _tell(path: Path, notes: Sequence[str], whole: Array) -> None:
-    partial = [f"Episodes that lack their start or end, and count as the worst: {(~whole).sum():,}."] * (
-        not whole.all()
+def _warn(path: Path, notes: Sequence[str], complete: Array) -> None:
+    partial = [f"Episodes that lack their start or end, and count as the worst: {(~complete).sum():,}."] * (
+        not complete.all()
     )
     for note in (*notes, *partial):
         log.warning("%s: %s", path.name, note)
@@ -123,7 +123,7 @@ def _log_of(path: Path, dataset: Dataset, spec: Spec, terms: Terms) -> Log:
         action_space(spec.spaces, spec.output_kind).read_log_probs(np.exp(np.concatenate(log_probs)), None)
     if terms.requirements.bad_event not in (None, "terminated") or terms.requirements.context_floors:
         raise BadInput(f"{path} has no place for the bad event or the contexts. Write it as a table.")
-    _tell(path, dataset.notes, np.array([episode.complete for episode in dataset.episodes]))
+    _warn(path, dataset.notes, np.array([episode.complete for episode in dataset.episodes]))
     return Log.of(dataset.episodes, spec, terms)
 
 
@@ -131,7 +131,7 @@ def _requirement_columns(requirements: Requirements) -> list[str]:
     return [*filter(None, [requirements.bad_event]), *["context"] * bool(requirements.context_floors)]
 
 
-def _marks(table: Table, requirements: Requirements) -> tuple[Array, Array]:
+def _bad_events_and_contexts(table: Table, requirements: Requirements) -> tuple[Array, Array]:
     bad = table.numbers(requirements.bad_event) != 0 if requirements.bad_event else np.zeros(len(table), bool)
     if not requirements.context_floors:
         return bad, np.full(len(table), -1)

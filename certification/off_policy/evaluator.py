@@ -25,7 +25,7 @@ LoggingPolicies = Callable[[int], Runner]
 _LARGEST_LOG_WEIGHT = 200.0
 _FITTED_STEPS = 50_000
 _MARGINS = (0.125, 0.25, 0.5, 1, 2, 4, 8)
-"""Those tried, as multiples of the width of the range of returns."""
+"""The margins that `prepare` tries, as multiples of the width of the range of returns."""
 
 
 class Evaluator:
@@ -64,7 +64,7 @@ class Evaluator:
         low, high = self._task.declared_range
         claims = [plain[0], *(claim.replace(margin=part * (high - low)) for part in _MARGINS)]
         pilots = [self.outcomes(held_out, option.margin) for option in claims]
-        # All estimate one mean. Compare them at the same one, or the luckiest would win and not the steadiest.
+        # All estimate the same mean. Compare them at a common mean, so that the lowest variance wins and not luck.
         mean = min(pilots, key=lambda pilot: pilot["low"].var())["low"].mean()
         costs = [
             episodes_to_pass(option.replace(floor=claim.floor + pilot["low"].mean() - mean), pilot)
@@ -96,19 +96,19 @@ class Evaluator:
         return distribution.log_prob(log.actions) - np.nan_to_num(log.log_probs, nan=np.inf), faults
 
     def _estimate(self, log: Log, margin: float) -> Array:
-        secured = self._return_bounds(log)
+        bounds = self._return_bounds(log)
         log_ratios, faults = self.log_ratios(log)
         weights = np.exp(np.minimum(np.cumsum(log.padded(log_ratios, 0), axis=1), _LARGEST_LOG_WEIGHT))
         gains, losses = (
-            weights * np.maximum(sign * np.diff(path), 0) for sign, path in ((1, secured.least), (-1, secured.most))
+            weights * np.maximum(sign * np.diff(path), 0) for sign, path in ((1, bounds.least), (-1, bounds.most))
         )
-        result = secured.outcomes
+        result = bounds.outcomes
         result["weight"] = weights[:, -1]
-        result["low"] = secured.least[:, 0] + gains.sum(axis=1)
-        result["high"] = secured.most[:, 0] - losses.sum(axis=1)
+        result["low"] = bounds.least[:, 0] + gains.sum(axis=1)
+        result["high"] = bounds.most[:, 0] - losses.sum(axis=1)
         if margin and self._model is not None:
             result["low"] += self._control_variate(self._model, log, weights, gains, margin)
-        result["ending"][result["ending"] == Ending.POLICY_FAULT] = Ending.INCOMPLETE  # that was the logging policy's
+        result["ending"][result["ending"] == Ending.POLICY_FAULT] = Ending.INCOMPLETE  # the logging policy's fault
         faulty = log.padded(faults, 0).any(axis=1) & (result["ending"] != Ending.REWARD_OUT_OF_RANGE)
         if self._per_decision and log.padded(faults, 0)[:, 1:].any():
             raise Refused(f"The policy overflows on a logged observation. Keep those under {LARGEST_OBSERVATION:g}.")
@@ -118,13 +118,13 @@ class Evaluator:
         return result
 
     def _return_bounds(self, log: Log) -> ReturnBounds:
-        """A candidate that might fault secures nothing until its episode is over."""
-        secured = return_bounds(log, self._task)
+        """If the candidate might fault, the lower bound stays at the minimum return until the episode ends."""
+        bounds = return_bounds(log, self._task)
         if self._per_decision:
-            return secured
-        running = np.arange(secured.least.shape[1]) < np.maximum(log.lengths, 1)[:, None]
+            return bounds
+        running = np.arange(bounds.least.shape[1]) < np.maximum(log.lengths, 1)[:, None]
         return replace(
-            secured, least=np.where(running | ~log.complete[:, None], self._task.declared_range[0], secured.least)
+            bounds, least=np.where(running | ~log.complete[:, None], self._task.declared_range[0], bounds.least)
         )
 
     def _control_variate(self, model: ValueModel, log: Log, weights: Array, gains: Array, margin: float) -> Array:

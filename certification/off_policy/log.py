@@ -21,14 +21,14 @@ _ALL = slice(None)
 
 @dataclass(frozen=True)
 class Log:
-    """Episodes in start order and cut to the horizon: columns by step, and from `lengths` on by episode."""
+    """Episodes in start order, cut to the horizon. Fields before `lengths` are per step, and the rest per episode."""
 
     observations: Array
     actions: Array
     rewards: Array
     log_probs: Array
     masks: Array
-    """Of no width if no step had one."""
+    """The action masks. The array has zero width if no step had a mask."""
     lengths: Array
     complete: Array
     faulted: Array
@@ -72,7 +72,7 @@ class Log:
         return Log(*(getattr(self, f.name)[steps if f.name in _STEP_COLUMNS else episodes] for f in fields(self)))
 
     def parts(self, cells: int = 2**15) -> Iterator["Log"]:
-        """Consecutive pieces that are small even when padded."""
+        """Splits the log into consecutive slices of episodes, each of about `cells` steps at most once padded."""
         first = 0
         while first < len(self):
             widths = np.maximum.accumulate(np.maximum(self.lengths[first : first + cells], 1))

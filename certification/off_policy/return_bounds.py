@@ -1,6 +1,6 @@
 """Rewards restated so that none is negative, which importance weights need.
 
-After t steps, the declared ranges already guarantee some return whatever follows: the *secured* return.
+After t steps, the declared ranges already guarantee some return whatever follows: the return's lower bound.
 It never falls, and it ends at the episode's return. Weighting its rises is per-decision importance sampling
 with a known minimum. With a reward range and a horizon, that is padding each episode to the horizon and
 shifting its rewards. With neither, all of the rise comes at the end: whole-episode importance sampling.
@@ -24,11 +24,11 @@ _UNBOUNDED = 1e100
 @dataclass(frozen=True)
 class ReturnBounds:
     least: Array
-    """[episodes, steps + 1]: the secured return before each step, and at the end."""
+    """[episodes, steps + 1]: the lower bound on the return before each step, and at the end."""
     most: Array
-    """Likewise, the most that the episode could still score."""
+    """The matching upper bound: the most that the episode could still score."""
     outcomes: Array
-    """Of the policy that played the episodes."""
+    """The outcomes of the policy that played the episodes."""
 
 
 def return_bounds(log: Log, task: Task) -> ReturnBounds:

@@ -8,21 +8,21 @@ from spar.policy.actions.base import ActionSpace
 
 MODELLED_STEPS = 32
 """Later steps get no model: by then the weights say little anyway."""
-_WAVES = 64
+_FOURIER_FEATURES = 64
 _FEWEST_ROWS = 20
 
 
 class ValueModel:
-    """What the candidate still stands to secure after an action: ridge regression on random features, by step."""
+    """Predicts the gain still to come after an action, by one ridge regression on random features for each step."""
 
     def __init__(self, log: Log, gains: Array, points: tuple[Array, Array], space: ActionSpace) -> None:
-        """`gains` is what each logged step secured, and `points` are the candidate's at each of them."""
+        """`gains` is each step's rise in the return's lower bound. `points` is the candidate's `expectation_points`."""
         self._space = space
         inputs = self._inputs(log.observations, log.actions)
         self._mean, self._deviation = inputs.mean(axis=0), inputs.std(axis=0) + 1e-6
         rng, size = np.random.default_rng(0), inputs.shape[1]
-        self._frequencies = rng.standard_normal((size, _WAVES)) / np.sqrt(size)
-        self._phases = rng.uniform(0, 2 * np.pi, _WAVES)
+        self._frequencies = rng.standard_normal((size, _FOURIER_FEATURES)) / np.sqrt(size)
+        self._phases = rng.uniform(0, 2 * np.pi, _FOURIER_FEATURES)
         self._coefficients: dict[int, Array] = {}
 
         targets = gains.copy()

@@ -24,13 +24,13 @@ Message = dict[str, Any]
 
 
 class Worker(Protocol):
-    def send(self, order: Message, policy: Policy | None = None) -> None:
-        """A job's first order brings its policy. One for another job withdraws all that came before."""
+    def send(self, request: Message, policy: Policy | None = None) -> None:
+        """A job's first request carries its policy. A request for another job cancels all earlier requests."""
 
     def wait_until_ready(self) -> None: ...
 
     def answer(self, job: int) -> Iterator[Message | None]:
-        """None while it works, and then its reply to the next order."""
+        """Yields None while the worker is busy, and then its reply to the oldest unanswered request."""
 
     def stop(self) -> None: ...
 
@@ -49,17 +49,17 @@ class LocalWorker:
         )
         theirs.close()
         self._episode_seconds = episode_seconds
-        self._patience = episode_seconds + _START_SECONDS
+        self._timeout = episode_seconds + _START_SECONDS
         self._policies = tempfile.TemporaryDirectory(prefix="spar-")
         self._folder = Path(self._policies.name, "none")
 
-    def send(self, order: Message, policy: Policy | None = None) -> None:
+    def send(self, request: Message, policy: Policy | None = None) -> None:
         if policy:
             shutil.rmtree(self._folder, ignore_errors=True)
-            policy.save(folder := Path(self._policies.name, str(order["job"])))
+            policy.save(folder := Path(self._policies.name, str(request["job"])))
             self._folder = folder
         with suppress(OSError):  # a dead worker shows when its answer is due
-            self._connection.send_bytes(json.dumps(order | {"folder": str(self._folder)}).encode())
+            self._connection.send_bytes(json.dumps(request | {"folder": str(self._folder)}).encode())
 
     def wait_until_ready(self) -> None:
         self._connection.poll(_START_SECONDS)
@@ -69,7 +69,7 @@ class LocalWorker:
         while True:
             ready = self._connection.poll(0.1)
             if not ready and self._process.poll() is None:  # a child that it forked may hold the pipe open
-                if time.monotonic() - heard_at > self._patience:
+                if time.monotonic() - heard_at > self._timeout:
                     raise SimulatorFault(f"The simulator hung: it took no step for {self._episode_seconds:g} s.")
                 yield None
                 continue
@@ -79,7 +79,7 @@ class LocalWorker:
                 message = None
             if message is None:
                 raise SimulatorFault(f"The simulator's process died with status {self._process.wait()}.")
-            heard_at, self._patience = time.monotonic(), self._episode_seconds
+            heard_at, self._timeout = time.monotonic(), self._episode_seconds
             if message.get("job") == job:
                 yield message
                 return

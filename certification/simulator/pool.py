@@ -21,7 +21,7 @@ from spar.settings import GateSettings
 from spar.simulation.seeds import seed_of
 from spar.task import Terms
 
-_ORDERS_AHEAD = 3
+_REQUESTS_AHEAD = 3
 Batches = Generator[Array, None, None]
 """Outcomes in start order. A batch is empty while there is nothing new, so the caller can attend to other things."""
 
@@ -50,7 +50,7 @@ class RolloutPool:
                 self._workers.append(make(self._terms, self._folder, self._gate.episode_seconds))
 
     def wait_until_ready(self) -> None:
-        """For new workers, so that their start is not timed as episodes."""
+        """Waits for new workers to start, so that their start-up does not count as episode time."""
         self.start()
         for worker in self._workers:
             worker.wait_until_ready()
@@ -72,19 +72,19 @@ class RolloutPool:
         With each new policy, the first worker checks the simulator, while the others begin on their episodes.
         """
         self.start()
-        width, briefed, due = self._side_by_side, set[Worker](), deque[Worker]()
-        orders: Iterator[Message] = (
+        width, has_policy, due = self._side_by_side, set[Worker](), deque[Worker]()
+        requests: Iterator[Message] = (
             {"do": "play", "seeds": [seed_of(first + index) for index in group]} for group in self._groups(episodes)
         )
         if check and self._checked != policy.digest:
-            orders = chain([{"do": "check", "several": self._gate.simulators_per_worker > 1}], orders)
-        assignments = zip(orders, cycle(self._workers))
+            requests = chain([{"do": "check", "several": self._gate.simulators_per_worker > 1}], requests)
+        assignments = zip(requests, cycle(self._workers))
         with self._new_job() as job:
             about = _about(policy) | {"job": job}
             while width == self._side_by_side:
-                for order, worker in islice(assignments, _ORDERS_AHEAD * len(self._workers) - len(due)):
-                    worker.send(about | order, None if worker in briefed else policy)
-                    briefed.add(worker)
+                for request, worker in islice(assignments, _REQUESTS_AHEAD * len(self._workers) - len(due)):
+                    worker.send(about | request, None if worker in has_policy else policy)
+                    has_policy.add(worker)
                     due.append(worker)
                 if not due:
                     return
@@ -93,7 +93,7 @@ class RolloutPool:
                         require_in_range(_outcomes(reply), self._terms.task, "an episode that checked the simulator")
                         self._checked, self._side_by_side = policy.digest, width if reply["side_by_side"] else 1
                     yield _outcomes(reply) if reply and "side_by_side" not in reply else NOTHING
-        yield from self.outcomes(policy, first, episodes)  # what was played side by side is of no use
+        yield from self.outcomes(policy, first, episodes)  # the check failed side by side, so replay one at a time
 
     def close(self) -> None:
         while self._workers:
@@ -108,7 +108,7 @@ class RolloutPool:
 
     @contextmanager
     def _new_job(self) -> Iterator[int]:
-        """On leaving, whatever is left of it is withdrawn. After a fault the workers start afresh."""
+        """On exit, the job's unfinished requests are cancelled. After a fault, the workers are restarted."""
         self._job += 1
         try:
             yield self._job
@@ -128,7 +128,7 @@ class RolloutPool:
             yield reply
 
     def _groups(self, episodes: range) -> Iterator[range]:
-        """Small at first, when the verdict may be near, and then large, to share each inference.
+        """Yields groups of episodes: small at first, as the verdict may come early, then large, to batch inference.
 
         Groups depend on the episode's number alone, so results do not depend on the number of workers.
         """

@@ -13,17 +13,17 @@ from spar.errors import SimulatorFault, first_line
 from spar.policy.spec import Policy
 from spar.task import Terms
 
-_PATIENCE_SECONDS = 120
-"""For an actor to be placed, or to answer."""
+_TIMEOUT_SECONDS = 120
+"""How long to wait for a Ray actor to be scheduled, or to answer."""
 
 
 class _Actor(LocalWorker):
     _answering: Iterator[Message | None] | None = None
 
-    def send(self, order: Message, policy: Policy | None = None) -> None:
-        if "do" not in order:
+    def send(self, request: Message, policy: Policy | None = None) -> None:
+        if "do" not in request:
             self._answering = None
-        super().send(order, policy)
+        super().send(request, policy)
 
     def poll(self, job: int) -> Message | None:
         self._answering = self._answering or self.answer(job)
@@ -46,15 +46,15 @@ class RayWorker:
             ray.shutdown()
             raise SimulatorFault(f"Ray cannot be reached at {address}: {first_line(error)}") from None
 
-    def send(self, order: Message, policy: Policy | None = None) -> None:
-        self._actor.send.remote(order, policy)
+    def send(self, request: Message, policy: Policy | None = None) -> None:
+        self._actor.send.remote(request, policy)
 
     def wait_until_ready(self) -> None:
-        ray.wait([self._actor.wait_until_ready.remote()], timeout=_PATIENCE_SECONDS)
+        ray.wait([self._actor.wait_until_ready.remote()], timeout=_TIMEOUT_SECONDS)
 
     def answer(self, job: int) -> Iterator[Message | None]:
         while True:
-            asked, deadline = self._actor.poll.remote(job), time.monotonic() + _PATIENCE_SECONDS
+            asked, deadline = self._actor.poll.remote(job), time.monotonic() + _TIMEOUT_SECONDS
             while not ray.wait([asked], timeout=0.2)[0]:
                 if time.monotonic() > deadline:
                     raise SimulatorFault("Ray has given a worker no CPU. Is gate.workers more than the cluster has?")

@@ -18,7 +18,7 @@ from spar.simulation.environment import Env
 from spar.simulation.rollouts import Player, Simulators
 
 _MOST_EPISODES, _MOST_STEPS = 256, 500
-"""Episodes are played whole, until there are this many of them or of their steps."""
+"""The check plays complete episodes until it reaches either limit."""
 _BRIEF_STEPS, _COMPARED_STEPS, _SEARCHED_OBJECTS = 16, 4, 20_000
 _AGEING_RESETS, _AGED_STEPS, _AGEING_SECONDS = (11, 13, 17, 23, 31, 43, 59, 79), 6, 1
 _EXACT, _ROUNDING = 1e-6, 1e-2
@@ -32,7 +32,7 @@ _FIX = (
 class Checked(NamedTuple):
     episodes: list[Episode]
     side_by_side: bool
-    """Whether copies that share a process leave each other alone."""
+    """Whether copies of the simulator can share a process without affecting each other."""
 
 
 class SeedCheck:
@@ -47,7 +47,7 @@ class SeedCheck:
         """Raises `BadInput` unless the seed decides the episode."""
         for beside in (True, False)[not self._several :]:
             if episodes := self._reproducible_episodes(beside):
-                self._require_ageless(self._simulators.envs[-1])
+                self._require_no_drift(self._simulators.envs[-1])
                 return Checked(episodes, beside and not self._uses_global_streams)
         raise BadInput(f"The simulator gave different episodes for the same seed and the same policy. {_FIX}")
 
@@ -65,7 +65,7 @@ class SeedCheck:
         rounding, self._allowed_gap = min(same_copy, same_history), max(_ROUNDING, 2 * gaps.max())
         return episodes if rounding and np.quantile(gaps, 0.9) <= min(_ROUNDING, 100 * rounding) else None
 
-    def _require_ageless(self, env: Env) -> None:
+    def _require_no_drift(self, env: Env) -> None:
         """A curriculum, or a list of scenarios that is walked in order, shows only after many resets."""
         brief, deadline = TimeLimit(env, _AGED_STEPS), time.monotonic() + _AGEING_SECONDS
         young = [self._play([brief], [_seed(number)]) for number in range(len(_AGEING_RESETS))]
@@ -77,7 +77,7 @@ class SeedCheck:
                 raise BadInput(f"The simulator's episodes change with the number of resets before them. {_FIX}")
 
     def _first_pass(self, beside: bool) -> tuple[list[Episode], set[str]]:
-        """On a fresh copy. Also returns the first states of its generators that a reset does not bring back."""
+        """Plays episodes on a fresh copy. Also returns the initial states of its RNGs that a reset does not restore."""
         copies = [self._fresh_copy(), *([TimeLimit(self._fresh_copy(), _BRIEF_STEPS)] if beside else [])]
         shared, own = _global_streams(), _streams_after_reset(copies[0], _seed(0))
         episodes, steps = list[Episode](), 0
@@ -88,7 +88,7 @@ class SeedCheck:
         return episodes, own - _streams_after_reset(copies[0], _seed(0))
 
     def _replay(self, env: Env, count: int) -> list[Episode]:
-        """With another history: after a few steps of another episode, and in reverse order."""
+        """Replays the seeds with a different history: after part of another episode, and in reverse order."""
         self._play([TimeLimit(env, _BRIEF_STEPS)], [_seed(_MOST_EPISODES)])
         return [self._play([env], [_seed(number)]) for number in reversed(range(count))][::-1]
 
@@ -111,7 +111,7 @@ def _gaps(episodes: list[Episode], others: list[Episode]) -> Array:
 
 
 def _gap(one: Episode, other: Episode) -> float:
-    """How far apart two runs are just after they part. Later steps say nothing: chaos blows up any rounding."""
+    """The distance between two runs just after they diverge. Later steps are ignored, as chaos amplifies rounding."""
     steps = min(len(one), len(other))
     if not steps or one.context != other.context:
         return float(len(one) != len(other) or one.context != other.context)

@@ -1,4 +1,4 @@
-"""A process that runs the user's simulator, so that its crash, its hang or its output is not spar's."""
+"""The worker process. It isolates spar from the crashes, hangs and output of the user's simulator."""
 
 import json
 import os
@@ -25,7 +25,7 @@ from spar.system.processes import kill_descendants
 from spar.task import Terms
 
 
-class _Withdrawn(BaseException):
+class _Cancelled(BaseException):
     """The verdict came before these episodes ended."""
 
 
@@ -33,51 +33,51 @@ class Worker:
     def __init__(self, connection: Connection, terms: Terms, folder: Path, episode_seconds: float) -> None:
         self._connection, self._terms, self._episode_seconds = connection, terms, episode_seconds
         self._simulators = Simulators(terms.task, folder, terms.requirements.bad_event)
-        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._runners: dict[str, Runner] = {}
         self._current_job = 0
-        self._spoke_at = 0.0
+        self._sent_at = 0.0
 
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
-        with suppress(SparError):  # the first order will meet it again, and report it
+        with suppress(SparError):  # the first request hits the same error, and reports it
             self._simulators.reserve(1)  # a simulator's imports are start-up, and no hang
-        self._say({})
+        self._send({})
         while True:
-            order = self._orders.get()
+            request = self._requests.get()
             try:
-                self._say({"job": order["job"]} | self._carry_out(order))
-            except _Withdrawn:
+                self._send({"job": request["job"]} | self._handle(request))
+            except _Cancelled:
                 continue
             except SparError as error:
-                self._say({"job": order["job"], "refusal" if isinstance(error, BadInput) else "fault": str(error)})
+                self._send({"job": request["job"], "refusal" if isinstance(error, BadInput) else "fault": str(error)})
 
-    def _carry_out(self, order: Message) -> Message:
-        if order["do"] == "spaces":
+    def _handle(self, request: Message) -> Message:
+        if request["do"] == "spaces":
             self._simulators.reserve(1)
             spaces = spaces_in(self._simulators.envs[0], self._terms.task)
             return {"spaces": dict(spaces)}
-        on_step = self._watching(order["job"], self._episode_seconds * len(order.get("seeds", range(8))))
+        on_step = self._watching(request["job"], self._episode_seconds * len(request.get("seeds", range(8))))
         on_step()
-        if (digest := order["digest"]) not in self._runners:
-            self._runners = {digest: Runner(Policy.load(Path(order["folder"]), digest), max_rows=order["max_rows"])}
-        if order["do"] == "check":
-            checked = SeedCheck(self._simulators, self._runners[digest], order["several"], on_step).run()
-            self._simulators.close(keep=order["several"] * 16)
+        if (digest := request["digest"]) not in self._runners:
+            self._runners = {digest: Runner(Policy.load(Path(request["folder"]), digest), max_rows=request["max_rows"])}
+        if request["do"] == "check":
+            checked = SeedCheck(self._simulators, self._runners[digest], request["several"], on_step).run()
+            self._simulators.close(keep=request["several"] * 16)
             return self._report(checked.episodes) | {"side_by_side": checked.side_by_side}
-        return self._report(self._simulators.run(self._runners[digest], order["seeds"], on_step, rewards_only=True))
+        return self._report(self._simulators.run(self._runners[digest], request["seeds"], on_step, rewards_only=True))
 
     def _watching(self, job: int, seconds: float) -> Callable[[], None]:
         deadline = time.monotonic() + seconds
 
         def on_step() -> None:
             if job != self._current_job:
-                raise _Withdrawn
+                raise _Cancelled
             now = time.monotonic()
             if now > deadline:
                 raise SimulatorFault(f"An episode did not end within {self._episode_seconds:g} s.")
-            if now > self._spoke_at + self._episode_seconds / 8:
-                self._say({})
+            if now > self._sent_at + self._episode_seconds / 8:
+                self._send({})
 
         return on_step
 
@@ -87,26 +87,26 @@ class Worker:
             raise SimulatorFault(f"The simulator's info has no key {event!r}. It must report it even when false.")
         return {"outcomes": outcomes.of_rollouts(episodes, self._terms).tobytes().hex()}
 
-    def _say(self, message: Message) -> None:
-        self._spoke_at = time.monotonic()
+    def _send(self, message: Message) -> None:
+        self._sent_at = time.monotonic()
         try:
             self._connection.send_bytes(json.dumps(message).encode())
         except OSError:
-            _leave()
+            _terminate()
 
     def _listen(self) -> None:
         """Ends the process when the parent goes, even in the middle of a hung step."""
         try:
             while True:
-                order = json.loads(self._connection.recv_bytes())
-                self._current_job = order["job"]
-                if "do" in order:
-                    self._orders.put(order)
+                request = json.loads(self._connection.recv_bytes())
+                self._current_job = request["job"]
+                if "do" in request:
+                    self._requests.put(request)
         finally:
-            _leave()
+            _terminate()
 
 
-def _leave() -> NoReturn:
+def _terminate() -> NoReturn:
     kill_descendants(os.getpid(), and_group=True)
     os._exit(0)
 

@@ -18,7 +18,7 @@ _CELLS = 2**20
 
 class Bound(Protocol):
     log_weights: Array
-    """Of the bets. The weights add up to 1."""
+    """The log of each bet's weight. The weights add up to 1."""
 
     def log_factors(self, x: Array, m: Array) -> Array:
         """What each bet's wealth is multiplied by, along a new last axis. It must fall as m rises."""
@@ -82,7 +82,7 @@ class MeanTest:
         if self.shown_at is None and len(x):
             paths = self._log_wealth + np.cumsum(self.log_factors(x), axis=0)
             self._log_wealth = paths[-1]
-            # The sum of exponentials is dear, and cannot reach the threshold unless its largest term is near.
+            # The sum of exponentials is costly, and cannot reach the threshold unless its largest term is near.
             near = np.flatnonzero(paths.max(axis=1) >= self.threshold - math.log(len(self.start)))
             shown = near[log_sum(paths[near]) >= self.threshold]
             if len(shown):
@@ -104,7 +104,7 @@ class MeanTest:
                 wealth = wealth + (counts[at : at + size, None] * self.log_factors(x[at : at + size], m)).sum(axis=0)
             return float(log_sum(wealth)) - self.threshold
 
-        # Only a shift that was seen to be shown is returned, so the search errs on the safe side.
+        # The bisection returns only a shift at which the test passed, so it errs on the safe side.
         shown, unshown = least, most
         for _ in range(32):
             middle = (shown + unshown) / 2
@@ -119,10 +119,10 @@ def log_sum(logs: Array) -> Array:
 
 
 def lower_bound(bound: Bound, x: Array, delta: float) -> float:
-    """Of the mean of x ≥ 0, up to 1."""
+    """A lower confidence bound on the mean of x ≥ 0. It is at most 1."""
     return MeanTest(bound, np.zeros(1), delta).largest_shift(x[:, None], np.ones(1), 0, 1)
 
 
 def upper_bound(bound: Bound, x: Array, delta: float) -> float:
-    """Of the mean of x ≤ 1, down to 0."""
+    """An upper confidence bound on the mean of x ≤ 1. It is at least 0."""
     return 1 - lower_bound(bound, 1 - x, delta)

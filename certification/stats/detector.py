@@ -26,7 +26,7 @@ class Detector:
 
     @property
     def suspicion(self) -> float:
-        """From 0 to 1, which is an alarm."""
+        """How close the detector is to an alarm, from 0 to 1."""
         now = float(log_sum(self._log_wealth + self._bets.log_weights)) / self._threshold
         return 1.0 if self.alarmed else max(now, 0.0)
 

@@ -15,13 +15,13 @@ _GROUPS = 500
 
 
 def episodes_to_pass(claim: Claim, pilot: Array) -> float:
-    """If evidence were like the pilot on average. Infinite if it would never pass."""
+    """The episodes needed to pass if evidence averages like the pilot, or infinity if it would never pass."""
     everything = np.full((1, min(len(pilot), _GROUPS)), 1)
     return float(_slowest(claim, pilot, everything)[0])
 
 
 def resampled_episodes_to_pass(claim: Claim, pilot: Array) -> Array:
-    """The same for resamples of the pilot: their spread is what the pilot's own luck leaves open."""
+    """`episodes_to_pass` for bootstrap resamples of the pilot. Their spread is the pilot's sampling error."""
     groups = min(len(pilot), _GROUPS)
     return _slowest(claim, pilot, np.random.default_rng(0).multinomial(groups, [1 / groups] * groups, _RESAMPLES))
 

@@ -35,7 +35,7 @@ def calibrate_incumbent(
     dataset_mean: float | None = None,
     reason: str = "",
 ) -> Generator[int, None, Calibration]:
-    """In the simulator, or without one on the live episodes that start from now. Yields the count of episodes."""
+    """Calibrates in the simulator, or without one on live episodes from now on. Yields the count of episodes."""
     settings = workspace.settings
     settings.task.declared_range  # noqa: B018  (refuse before any risk is spent)
     simulated = settings.task.env is not None and SOURCES[settings.source].simulated
@@ -61,7 +61,7 @@ def calibrate_incumbent(
 
 
 def latest_calibration(workspace: Workspace, version: int) -> Calibration | None:
-    """Of this version, for the task as it is now."""
+    """The version's latest calibration that is valid for the current task settings."""
     results = (trial.result for trial in workspace.ledger.calibrations(version))
     return next((result for result in results if result and result.task.same_returns(workspace.settings.task)), None)
 

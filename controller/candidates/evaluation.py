@@ -26,7 +26,7 @@ from spar.settings import SOURCES, Settings
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 Steps = Generator[object, None, None]
 
 
@@ -47,7 +47,7 @@ def claim_for(state: State, settings: Settings, digest: str, floor: float) -> Cl
 
 
 def pilot_for(workspace: Workspace, policy: Policy | None, floor: float | None) -> Pilot:
-    """For the next certification: by default of a policy like the incumbent, against the workspace's floor."""
+    """The pilot for the next certification. `policy` defaults to the incumbent, and `floor` to the workspace's."""
     state, settings = workspace.ledger.state(), workspace.settings
     policy = policy or workspace.policy(state.head.incumbent)
     floor = floors.current(state, workspace.reloaded().settings).value if floor is None else floor
@@ -63,7 +63,7 @@ class Evaluation:
         self._pool = RolloutPool(settings.terms, settings.gate, workspace.folder)
         self._sources: dict[str, EvidenceSource] = {}
         self._evaluated: Version | None = None
-        self._looked_at = 0.0
+        self._polled_at = 0.0
 
     def close(self) -> None:
         self._pool.close()
@@ -88,8 +88,8 @@ class Evaluation:
 
     def _require_still_open(self) -> None:
         """Ends a slow policy's long run once its candidate has been rejected or cancelled."""
-        if self._evaluated and time.monotonic() > self._looked_at + _LOOK_SECONDS:
-            self._looked_at = time.monotonic()
+        if self._evaluated and time.monotonic() > self._polled_at + _POLL_SECONDS:
+            self._polled_at = time.monotonic()
             if self._workspace.ledger.state().versions[self._evaluated.number] != self._evaluated:
                 raise Overtaken("The candidate has been closed.")
 
@@ -104,7 +104,7 @@ class Evaluation:
             claim = claim_for(state, settings, version.digest, floors.current(state, settings).value)
         screening: Screening | None = None
         if version.rung_of:
-            claim = self._like_its_candidate(claim, state.versions[version.rung_of])
+            claim = self._rung_claim(claim, state.versions[version.rung_of])
         else:
             claim, screening = yield from source.screen(policy, workspace.policy(against), claim)
         if workspace.ledger.state().head.incumbent != against:
@@ -154,7 +154,7 @@ class Evaluation:
             return claim
         return claim.replace(floor=calibration.upper_bound, rule="recovery")
 
-    def _like_its_candidate(self, claim: Claim, candidate: Version) -> Claim:
+    def _rung_claim(self, claim: Claim, candidate: Version) -> Claim:
         """A rung is not screened. It is held to its candidate's floor, with the estimator chosen for that."""
         theirs = self._workspace.ledger.trial(candidate.trial).claim
         claim = claim.replace(floor=theirs.floor, rule=theirs.rule)

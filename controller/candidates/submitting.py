@@ -15,7 +15,7 @@ from spar.workspace import Workspace
 
 
 def read(workspace: Workspace, source: str) -> Policy:
-    """It takes its action limits from the incumbent, and its exploration from the settings."""
+    """Reads a policy, with the incumbent's action limits and the exploration in the settings."""
     spaces = workspace.policy(workspace.ledger.state().head.incumbent).spec.spaces
     settings = workspace.settings
     if len(spaces.parts) > 1 and settings.task.env and not settings.policy.parts:
@@ -27,7 +27,7 @@ def read(workspace: Workspace, source: str) -> Policy:
 
 
 def submit(workspace: Workspace, source: str, actor: str, name: str | None = None) -> Version:
-    """`name` is what the file was called where it came from."""
+    """Submits a policy as a candidate. `name` is the original file name of an upload."""
     policy = read(workspace, source)
     origin = source if source.startswith("models:/") else f"file {name or Path(source).name}"
     if why := floors.mismatch(actions.commit(workspace, floors.SettingsRead(), actor), workspace.settings):

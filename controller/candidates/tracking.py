@@ -41,8 +41,8 @@ def download(workspace: Workspace, model_uri: str, folder: Path) -> Path:
         root = Path(mlflow.artifacts.download_artifacts(model_uri, dst_path=str(folder)))
         flavors = mlflow.models.Model.load(str(root)).flavors
     except Exception as error:
-        passing = "API request to" in str(error)  # its words for a server that is down or failing
-        raise (Unavailable if passing else BadInput)(f"MLflow cannot give {model_uri}: {first_line(error)}") from None
+        transient = "API request to" in str(error)  # MLflow's message for a server that is down or failing
+        raise (Unavailable if transient else BadInput)(f"MLflow cannot give {model_uri}: {first_line(error)}") from None
     if "onnx" not in flavors:
         raise BadInput(f"{model_uri} is not an ONNX model. Its flavors are: {', '.join(flavors)}.")
     return root / Path(flavors["onnx"]["data"]).name

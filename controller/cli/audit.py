@@ -81,9 +81,9 @@ def _write_csv(events: Iterable[Mapping[str, object]], file: IO[str]) -> None:
     for event in events:
         if event["id"] == 1:
             writer.writerow(event)
-        writer.writerow(_inert(value) if isinstance(value, str) else value for value in event.values())
+        writer.writerow(_escaped(value) if isinstance(value, str) else value for value in event.values())
 
 
-def _inert(text: str) -> str:
-    """Nothing that a terminal obeys, or that a spreadsheet takes for a formula, even one that splits at semicolons."""
+def _escaped(text: str) -> str:
+    """Escapes terminal control codes and spreadsheet formulas, including formulas after a semicolon."""
     return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", terminal.plain(text))

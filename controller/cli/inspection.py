@@ -1,4 +1,4 @@
-"""What spar makes of a user's file."""
+"""`spar inspect`: how spar reads a user's policy, data set or table of returns."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -19,6 +19,6 @@ def run_demo(folder: Path | None, seed: int, seconds: int, promotions: int | Non
     from spar.controller.demo import report
     from spar.controller.demo.script import perform
 
-    with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="spar-demo-") as place:
-        story = perform(Path(place).resolve(), seed, seconds, promotions)
+    with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="spar-demo-") as directory:
+        story = perform(Path(directory).resolve(), seed, seconds, promotions)
         report.show(story, (folder or Path()) / "spar-demo.png", kept=folder is not None, as_json=as_json)

@@ -1,4 +1,4 @@
-"""The demo, act by act."""
+"""The demo's steps, in order."""
 
 import socket
 import time
@@ -41,7 +41,7 @@ LIVE_STEPS_PER_SECOND = 180
 MEASURED_EPISODES = 24
 GOOD_RETURN = 2800
 """About what a Hopper earns that keeps hopping to the end. Four such episodes in a row end the learning."""
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 @dataclass
@@ -172,11 +172,11 @@ class _Demo:
     def wait(
         self, done: Callable[[], bool], what: str, meanwhile: Callable[[], object] = lambda: time.sleep(0.1)
     ) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._tend() or not done():
             if time.monotonic() > deadline:
                 tail = (self._workspace.folder / "demo.log").read_text().splitlines()[-3:]
-                raise SparError(f"The demo waited {_PATIENCE_SECONDS} s for {what}. Its processes last said: {tail}")
+                raise SparError(f"The demo waited {_TIMEOUT_SECONDS} s for {what}. Its processes last said: {tail}")
             meanwhile()
 
     def _hops_well(self) -> bool:
@@ -190,7 +190,7 @@ class _Demo:
         return played
 
     def _tend(self) -> bool:
-        """Look after the processes, and tell what has happened. Returns whether anything had."""
+        """Restarts dead processes and prints new audit events. Returns whether there were any events."""
         self._supervisor.tend()
         news, versions = self._narrator.events(), self._ledger.state().versions
         for event in news:

@@ -28,20 +28,20 @@ CHAMPION, CHALLENGER, ACTOR = "champion", "challenger", "mlflow"
 _CURVES = ("learner_return", "updates", "live_steps", "simulator_steps")
 _CERTIFIED = ("lower_bound", "floor", "delta", "episodes", "verdict")
 """The verdict is written last, so that whoever waits for it finds the rest."""
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
 _EXPLORATION = "spar.exploration"
 """Only a model version that acts as its policy was certified has this tag."""
 
 
 @dataclass
 class _Mirrored:
-    """What stands for one of the ledger's versions in MLflow."""
+    """The MLflow run and model versions that mirror one version in the ledger."""
 
     run: str
     rows: dict[str, str] = field(default_factory=dict)
     """For each of its model versions, the hash of the ledger's row as it was last written there."""
     acting: str | None = None
-    """The one that acts as the policy was certified."""
+    """The model version whose graph acts exactly as the certified policy does."""
 
 
 class Registry:
@@ -51,10 +51,10 @@ class Registry:
         self._workspace, self._name = workspace, workspace.settings.registry.model
         self._client = connect(workspace)
         self._mirrored: dict[int, _Mirrored] = {}
-        self._revision, self._looked_at, self._challenger = 0, -math.inf, ""
+        self._revision, self._polled_at, self._challenger = 0, -math.inf, ""
         self._curves: tuple[str, int] | None = None
         self._experiment = self._ensure_experiment()
-        if not any(model.name == self._name for model in self._client.search_registered_models(self._named())):
+        if not any(model.name == self._name for model in self._client.search_registered_models(self._name_filter())):
             self._client.create_registered_model(self._name)
         identity, token = workspace.ledger.state().head.workspace, None
         versions = workspace.ledger.state().versions
@@ -62,7 +62,7 @@ class Registry:
             page = self._client.search_model_versions(f"tags.`spar.workspace` = '{identity}'", 1000, page_token=token)
             for found in (found for found in page if found.name == self._name):
                 tags, number = found.tags, int(found.tags["spar.version"])
-                # A ledger from a backup gives again the numbers that were given after it.
+                # A restored ledger reuses the version numbers issued after its backup, so the digest must match too.
                 if number in versions and versions[number].digest == tags["spar.digest"]:
                     mirrored = self._mirrored.setdefault(number, _Mirrored(tags["spar.run"]))
                     mirrored.rows[str(found.version)] = tags.get("spar.row", "")
@@ -75,10 +75,10 @@ class Registry:
         changed = state.revision != self._revision
         self._mirror(state, state.incumbent)
         model = None
-        if changed or time.monotonic() > self._looked_at + _LOOK_SECONDS:
-            model, self._looked_at = self._client.get_registered_model(self._name), time.monotonic()
+        if changed or time.monotonic() > self._polled_at + _POLL_SECONDS:
+            model, self._polled_at = self._client.get_registered_model(self._name), time.monotonic()
             if ours := model.tags.get("spar.workspace", state.head.workspace) == state.head.workspace:
-                self._crown(state, model)
+                self._set_champion(state, model)
         for version in state.versions.values() if changed else ():
             self._mirror(state, version)
         self._revision = state.revision
@@ -89,17 +89,17 @@ class Registry:
                 "them over, delete the model's tag spar.workspace."
             )
         if model and str(model.aliases.get(CHALLENGER, self._challenger)) != self._challenger:
-            self._take_up(str(model.aliases[CHALLENGER]))
+            self._submit_challenger(str(model.aliases[CHALLENGER]))
 
-    def _crown(self, state: State, model: Any) -> None:
+    def _set_champion(self, state: State, model: Any) -> None:
         mirrored, found = self._mirrored[state.head.incumbent], str(model.aliases.get(CHAMPION, ""))
         if not (wanted := mirrored.acting):  # it is a user's bare graph, which lacks its limits or its choice of action
             wanted = self._upload(state, state.incumbent, mirrored)
             self._mirror(state, state.incumbent)
-        left_at = model.tags.get("spar.champion", "")
+        last_set = model.tags.get("spar.champion", "")
         if found != wanted:
             self._client.set_registered_model_alias(self._name, CHAMPION, wanted)
-        if found not in (wanted, left_at):
+        if found not in (wanted, last_set):
             what = f"moved to model version {found}" if found else "deleted"
             reason = f"The alias {CHAMPION} was {what} by hand. It is put back on model version {wanted}."
             actions.commit(self._workspace, alarms.Alert("registry_drift", None, reason))
@@ -107,8 +107,8 @@ class Registry:
             if model.tags.get(key) != value:
                 self._client.set_registered_model_tag(self._name, key, value)
 
-    def _take_up(self, number: str) -> None:
-        """Once for each model version. One that cannot be a candidate is told why."""
+    def _submit_challenger(self, number: str) -> None:
+        """Submits the challenger, once for each model version. A refused version is tagged with the reason."""
         if "spar.state" not in self._client.get_model_version(self._name, number).tags:
             try:
                 version = submit(self._workspace, source := f"models:/{self._name}/{number}", ACTOR)
@@ -168,7 +168,7 @@ class Registry:
         tags = {"spar.version": str(version.number), "spar.digest": version.digest}
         run = self._client.create_run(self._experiment, tags=tags, run_name=f"version {version.number}").info
         mirrored, policy = _Mirrored(run.run_id), self._workspace.policy(version.number)
-        if number := self._users_own(version):
+        if number := self._source_version(version):
             acting = {} if needs_export(policy) else {_EXPLORATION: exploration_of(policy.spec)}
             self._tag(number, acting | _identity(state, version, run.run_id))
             mirrored.rows[number], mirrored.acting = "", number if acting else None
@@ -189,8 +189,8 @@ class Registry:
         mirrored.rows[number] = ""
         return number
 
-    def _users_own(self, version: Version) -> str | None:
-        """The model version that it was submitted from, if that is still this policy and stands for no other."""
+    def _source_version(self, version: Version) -> str | None:
+        """The model version that it was submitted from, if that still holds this policy and is not yet a mirror."""
         match = re.fullmatch(rf"models:/{re.escape(self._name)}/(\d+)", version.origin)
         with suppress(BadInput):
             if match and read(self._workspace, version.origin).digest == version.digest:
@@ -209,12 +209,12 @@ class Registry:
             self._client.create_experiment(name, (self._workspace.folder / "mlartifacts").as_uri() if local else None)
         )
 
-    def _named(self) -> str:
+    def _name_filter(self) -> str:
         return f"name = '{self._name}'"
 
 
 def _identity(state: State, version: Version, run: str) -> dict[str, str]:
-    """A model version is known by the last tag, so that one must be written last."""
+    """The tags that link a model version to the ledger. Searches use `spar.workspace`, so it is written last."""
     own = {"spar.version": str(version.number), "spar.digest": version.digest}
     return own | {"spar.run": run, "spar.workspace": state.head.workspace}
 

@@ -1,6 +1,6 @@
-"""One trace for each candidate, from its submission to its switch, told from the audit log.
+"""One trace for each candidate, from its submission to its switch, built from the audit log.
 
-Its ids follow from the ledger, so it is whole whichever processes took part, and however often they died.
+Span ids derive from the ledger, so a trace stays complete across processes and restarts.
 """
 
 import hashlib
@@ -32,7 +32,7 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
 
 
 def _spans(event: Event, ledger: Ledger, resource: Any) -> Iterator[Any]:
-    """For each stage of a candidate that this event ended, and for the candidate as a whole if it was the last."""
+    """Yields a span for each stage that this event ended, and the candidate's root span after its last stage."""
     from opentelemetry.sdk.trace import ReadableSpan
     from opentelemetry.sdk.util.instrumentation import InstrumentationScope
     from opentelemetry.trace import SpanContext, TraceFlags

@@ -1,4 +1,4 @@
-"""Telling a webhook of what an operator should know, in order and at least once."""
+"""Sending operator alerts to a webhook, in order and at least once."""
 
 import hmac
 import json
@@ -12,7 +12,7 @@ from spar.ledger import Stage
 from spar.ledger.audit import Event, written
 from spar.workspace import Workspace
 
-_TOLD = ("promoted", "rolled_back", "halted", "rewards_missing", "registry_drift", "range_breached")
+_SENT_KINDS = ("promoted", "rolled_back", "halted", "rewards_missing", "registry_drift", "range_breached")
 _FIELDS = ("id", "time", "version", "deployed", "actor", "reason")
 
 
@@ -39,7 +39,7 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
 
 
 def _kind(event: Event, workspace: Workspace) -> str | None:
-    if event["kind"] in _TOLD:
+    if event["kind"] in _SENT_KINDS:
         return str(event["kind"])
     waits = any(row.state is Stage.AWAITING_APPROVAL and not row.rung_of for row in written(event))
     return "awaiting_approval" if waits and workspace.settings.promotion.approval == "operator" else None

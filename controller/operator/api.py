@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 DEFAULT_PORT = 8400
 _MAX_REQUEST_BYTES = 2**16
 _PUBLIC = ("/", "/healthz", "/openapi.json")
-"""They say nothing of the workspace."""
+"""These paths need no token, because they reveal nothing about the workspace."""
 router = APIRouter()
 
 
@@ -127,7 +127,7 @@ async def submit(
 
 @router.post("/v1/{kind}")
 def act(service: Caller, kind: Kind, order: ActionRequest | None = None) -> Report:
-    """An operator's act. It is in the ledger before the reply."""
+    """Perform an operator action. It is committed to the ledger before the reply."""
     return service.act(kind, **dict(order or ()))
 
 
@@ -153,7 +153,7 @@ def create_app(workspace: Workspace) -> FastAPI:
 
 
 def _admit(request: Request, workspace: Workspace) -> Response | None:
-    """Before any body is read."""
+    """Checks the caller's token and the body's size, before the body is read. Returns the refusal, if any."""
     headers, keys = dict(request.headers.raw), Keys(workspace.ledger.state(), OPERATING)
     request.state.actor, request.state.may_act = actions.ANONYMOUS, True
     if keys.required:
@@ -188,7 +188,7 @@ def listener_for(workspace: Workspace, port: int | None) -> socket.socket:
 
 @contextmanager
 def serving(folder: Path, port: int | None) -> Iterator[str]:
-    """In the background, whether or not this controller is the active one. Gives its address."""
+    """Serves the API on a thread, whether or not this controller is the active one. Yields its URL."""
     workspace = Workspace(folder)
     raise_file_limit()
     with (

@@ -1,4 +1,4 @@
-"""The audit log, told as it happens."""
+"""Logging each new audit event as a sentence."""
 
 import logging
 from contextlib import suppress
@@ -26,16 +26,16 @@ def sentence(event: Event) -> str:
 
 class Narrator:
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._told = ledger, ledger.state().revision
+        self._ledger, self._last_id = ledger, ledger.state().revision
 
     def events(self) -> list[Event]:
-        """Those since the last call."""
-        events = list(self._ledger.events(self._told))
-        self._told += len(events)
+        """Returns the audit events since the last call."""
+        events = list(self._ledger.events(self._last_id))
+        self._last_id += len(events)
         return events
 
     def log_news(self) -> None:
-        with suppress(Unavailable):  # the loop says so
+        with suppress(Unavailable):  # the controller's loop logs that error
             for event in self.events():
                 fields = {key: event[key] for key in ("kind", "version", "deployed", "actor") if event[key] is not None}
                 alarming = event["actor"] == "monitor" or event["kind"] == "registry_drift"

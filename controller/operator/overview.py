@@ -38,7 +38,7 @@ def overview(workspace: Workspace) -> dict[str, Any]:
 
 
 def _progress(ledger: Ledger, trial: Trial) -> dict[str, Any]:
-    """The lower bound after ever more episodes. The counts grow by a factor, so all cost little more than the last."""
+    """The lower bound at geometrically spaced episode counts, which together cost little more than the last alone."""
     drawn, count, points, mean = ledger.episodes_drawn(trial.number), 1, [], None
     while count < drawn + (trial.result is None):
         bound, mean = _after(ledger, trial.number, count)
@@ -51,6 +51,6 @@ def _progress(ledger: Ledger, trial: Trial) -> dict[str, Any]:
 
 @lru_cache(1024)
 def _after(ledger: Ledger, trial: int, count: int) -> tuple[float, float]:
-    """The bound and the mean."""
+    """The lower bound and the mean after the trial's first `count` episodes."""
     claim, evidence = ledger.trial(trial).claim, with_columns(*ledger.evidence(trial))[:count]
     return float(mean_check(claim, "mean return", claim.floor).finding(evidence).bound), float(evidence["low"].mean())

@@ -1,4 +1,4 @@
-"""The operator's service of a controller on another machine."""
+"""An HTTP client for a remote controller, with the same methods as `Service`."""
 
 import json
 import logging

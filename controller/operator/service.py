@@ -1,4 +1,4 @@
-"""What an operator can ask and do. The commands call it in a workspace, and the API for those elsewhere."""
+"""Operator queries and actions. The CLI calls this service directly, and the HTTP API exposes it."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -21,13 +21,13 @@ Report = dict[str, Any]
 
 class ActionRequest(Record):
     version: int | None = None
-    """To approve, reject or clear, or to roll back to."""
+    """The version to approve, reject or clear, or to roll back to."""
     reason: Annotated[str, Field(max_length=10_000, pattern=r"^[^\x00]*$")] = ""
     switch: Switch | None = None
     leaving: int | None = None
     """A rollback is refused unless this version is the one deployed."""
     breach: int | None = None
-    """To dismiss."""
+    """The number of the breach to dismiss."""
 
 
 class Service:
@@ -43,19 +43,19 @@ class Service:
         return overview(self.workspace)
 
     def act(self, kind: Kind, **fields: Any) -> Report:
-        workspace, actor, order = self.workspace, self._actor, ActionRequest.checked(**fields)
-        version, reason = order.version, order.reason
+        workspace, actor, request = self.workspace, self._actor, ActionRequest.checked(**fields)
+        version, reason = request.version, request.reason
         if kind == "rollback":
-            state = actions.rollback(workspace, version, reason, actor, order.leaving)
+            state = actions.rollback(workspace, version, reason, actor, request.leaving)
             version = state.head.incumbent
         elif kind in ("pause", "resume"):
             state, version = actions.commit(workspace, promotion.Pause(kind == "pause", reason), actor), None
         elif kind == "dismiss":
-            state, version = actions.commit(workspace, breaches.Dismiss(order.breach or 0, reason), actor), None
+            state, version = actions.commit(workspace, breaches.Dismiss(request.breach or 0, reason), actor), None
         elif version is None:
             raise BadInput(f"Name the version to {kind}.")
         elif kind == "approve":
-            state = actions.approve(workspace, version, order.switch, reason, actor)
+            state = actions.approve(workspace, version, request.switch, reason, actor)
         else:
             state = actions.commit(
                 workspace, (promotion.Reject if kind == "reject" else promotion.Clear)(version, reason), actor

@@ -24,9 +24,9 @@ def status(workspace: Workspace) -> dict[str, Any]:
     running = roles_held(workspace.ledger)
     notes = workspace.ledger.notes() if "controller" in running else {}
     monitor = notes.get("monitor", {})
-    troubles = {key.removeprefix(ERROR_TOPIC): note for key, note in notes.items() if key.startswith(ERROR_TOPIC)}
+    errors = {key.removeprefix(ERROR_TOPIC): note for key, note in notes.items() if key.startswith(ERROR_TOPIC)}
     if problem := workspace.without_settings or workspace.file.problem:
-        troubles["settings"] = problem
+        errors["settings"] = problem
     monitor = monitor if monitor.get("version") == head.incumbent else None
     left = risk.left(head, settings.gate)
     calibration = floor.calibration if floor else None
@@ -56,8 +56,8 @@ def status(workspace: Workspace) -> dict[str, Any]:
         "monitor": monitor,
         "running": running,
         "page": notes.get("page"),
-        "troubles": troubles,
-        "warnings": [*_warnings(state, workspace, monitor), *troubles.values()],
+        "troubles": errors,
+        "warnings": [*_warnings(state, workspace, monitor), *errors.values()],
     }
 
 
@@ -67,7 +67,7 @@ def describe(version: Version) -> dict[str, Any]:
 
 
 def verdict(state: str) -> str | None:
-    """As the submitter sees it: being refused in screening is a fail too. None while it is examined."""
+    """The verdict for a submitter, to whom a refusal in screening is a fail too. None until there is one."""
     match state:
         case Stage.SCREENING | Stage.CERTIFYING:
             return None
@@ -79,7 +79,7 @@ def verdict(state: str) -> str | None:
 
 
 def watching(report: dict[str, Any]) -> str:
-    """What the monitor makes of the deployed version."""
+    """One line on the monitor's view of the deployed version."""
     monitor = report["monitor"]
     if "controller" not in report["running"]:
         return "not watched: no controller is running"

@@ -46,7 +46,7 @@ class Alarm(Event):
 
 
 class Alert(Event):
-    """Something for the record and the webhook, which changes nothing."""
+    """A notice for the audit log and the webhook. It changes no state."""
 
     kind: Literal["rewards_missing", "registry_drift"]
     version: int | None

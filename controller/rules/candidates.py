@@ -1,4 +1,4 @@
-"""What several rules ask of a candidate, or do to one."""
+"""Checks and state changes of candidates that several rules share."""
 
 from spar.errors import Refused
 from spar.ledger import OPEN, Stage, State, Version

@@ -49,7 +49,7 @@ class Reinstate(Event):
 
     version: int
     floor: Floor
-    """As it was before that edit."""
+    """The floor as it was before that edit."""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change | None:
         """Its claim is the one that would be made now, so its trial counts as if nothing had happened."""

@@ -1,4 +1,4 @@
-"""Changing what is deployed, and the operator's other acts."""
+"""Changing what is deployed, and the other operator actions."""
 
 from spar.controller.rules import breaches, floors
 from spar.controller.rules.candidates import closed, in_stage, ladder_under_way
@@ -14,7 +14,7 @@ class Approve(Event):
     switch: Switch = "hard"
     reason: str = ""
     approver: str | None = None
-    """None if nobody knows who it is."""
+    """None if the approver is anonymous."""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
         version = in_stage(state, self.version, Stage.AWAITING_APPROVAL)
@@ -91,7 +91,7 @@ class Rollback(Event):
     """The version that the operator saw deployed, so that a second click does not go back twice."""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
-        """Wins over everything under way: a candidate that grew from the revoked version must not follow it."""
+        """Cancels every open candidate, because one trained from the revoked version must not replace it."""
         leaving = state.incumbent
         if self.leaving not in (None, leaving.number):
             raise Refused(f"Version {self.leaving} is no longer deployed. Version {leaving.number} is.")

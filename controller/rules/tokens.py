@@ -17,7 +17,7 @@ class IssueToken(Event):
     def rule(self, state: State, settings: Settings, now: float) -> Change:
         if not re.fullmatch(r"[\w.@+-]{1,64}", self.name):
             raise BadInput("A token's name is up to 64 letters, digits and the marks . @ + - _")
-        if (namesake := state.tokens.get(self.name)) and not namesake.revoked:
+        if (existing := state.tokens.get(self.name)) and not existing.revoked:
             raise Refused(f"There is a token named {self.name}. Revoke it first, or choose another name.")
         token = Token(name=self.name, role=self.role, sha256=self.sha256, created_at=now)
         return Change("token_created", None, f"{token.name}, with the role {token.role}.", (token,))

@@ -12,7 +12,7 @@ from spar.settings import SOURCES, Settings, Source
 
 
 class Overtaken(Refused):
-    """The state moved on while the controller worked. It starts that step again."""
+    """The ledger changed while the controller worked, so the controller retries that step."""
 
 
 class Screened(Event):

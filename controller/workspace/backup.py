@@ -1,4 +1,4 @@
-"""A workspace as one archive, whatever its storage, and back."""
+"""Backing up a workspace to one archive, whatever its storage, and restoring it."""
 
 import io
 import secrets
@@ -19,7 +19,7 @@ from spar.workspace import LEDGER_FILE, Workspace
 
 
 def back_up(workspace: Workspace, path: Path, experience: bool) -> State:
-    """While all runs: the ledger is one snapshot, and a policy is stored before any row names it."""
+    """Safe while spar runs: the ledger is copied as one snapshot, and a policy is stored before any row names it."""
     if path.exists():
         raise BadInput(f"{path} already exists.")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".spar-") as folder:

@@ -1,4 +1,4 @@
-"""Putting a workspace in place. It is built aside, with its state in its own folder, so a failure leaves none."""
+"""Installing a workspace. It is built in a temporary folder with local storage, so a failure leaves nothing."""
 
 import tempfile
 from collections.abc import Iterator

@@ -15,7 +15,7 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
 
 
 def prune(workspace: Workspace, before: float) -> None:
-    """A trial that resumes reads its live episodes again, and a doubly robust one those before it too."""
+    """Keeps what an open trial reads again on resuming: its live episodes, and those that fit its value model."""
     certifying = workspace.ledger.state().versions.in_stage({Stage.CERTIFYING})
     if any(not version.traits.simulated for version in certifying):
         began = min(workspace.ledger.trial(version.trial).started_at for version in certifying)

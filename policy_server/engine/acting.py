@@ -36,7 +36,7 @@ from spar.policy_server.engine.steps import (
 )
 
 Result = list[Answer] | Exception
-"""Of one request."""
+"""The answers to one request, or the error that refused it."""
 
 
 @dataclass(slots=True)
@@ -70,12 +70,12 @@ class Batch:
     """Admitted requests. Their rows are numbered together, and each request has a range of those positions."""
 
     requests: list[int]
-    """Each one's index among those that were given to `admit`."""
+    """Each request's index in the list that was passed to `admit`."""
     spans: list[tuple[int, int]]
     groups: list[_Group]
     before: list[Before]
     apart: bool = False
-    """Whether it reaches a canary, or a retired version in a sandbox. No other request may wait for those."""
+    """Whether it reaches a canary or a sandboxed retired version, and so must run on a separate thread."""
 
 
 class Acting:
@@ -88,9 +88,9 @@ class Acting:
         self._lock = threading.Lock()  # a canary's batches are committed from a thread of their own
 
     def admit(self, requests: list[list[Step]]) -> list[Batch]:
-        """All or none: a rejection leaves no trace. Requests that reach a canary get a batch apart."""
+        """Admits all requests or none, leaving no trace of a rejection. Requests for a canary get a separate batch."""
         rows = requests[0] if len(requests) == 1 else [row for own in requests for row in own]
-        given, sent_ids, steps, rewards, echoes, _, allowed, _ = zip(*rows, strict=True)
+        given, sent_ids, steps, rewards, sent_versions, _, allowed, _ = zip(*rows, strict=True)
         routing = self.routing.refreshed()
         incumbent = routing.view.incumbent
         observations, masks = observations_for(incumbent.runner, given), masks_for(incumbent.runner, allowed, given)
@@ -101,7 +101,7 @@ class Acting:
         spans, before = list(pairwise(accumulate(map(len, requests), initial=0))), list[Before]()
         with self._lock:
             try:
-                asked = zip(ids, steps, rewards, echoes, _hashes(observations), mask_hashes, strict=True)
+                asked = zip(ids, steps, rewards, sent_versions, _hashes(observations), mask_hashes, strict=True)
                 admitted = self._episodes.admit(asked, incumbent.version, routing.choose, before)
                 columns = rows, ids, admitted, observations, masks, mask_hashes
                 everything = _Group(incumbent.version, incumbent.runner, range(len(rows)), *columns)
@@ -115,12 +115,12 @@ class Acting:
         return batches
 
     def answer(self, batch: Batch) -> list[Result]:
-        """Each request is answered whole, or is refused and taken back."""
+        """Each request is answered in full, or is refused and its admission is undone."""
         try:
             results = [self._run(group, batch.apart) for group in batch.groups]
         except Withdrawn:
             with self._lock:
-                self._take_back(batch, {at for group in batch.groups for at in group.positions})
+                self._undo_admission(batch, {at for group in batch.groups for at in group.positions})
             return [TryAgain("The version that was to answer has been withdrawn. Try again.") for _ in batch.spans]
         with self._lock:
             if len(results) == 1 and not np.count_nonzero(results[0][3]):
@@ -192,7 +192,7 @@ class Acting:
         refused = {
             at for span, first in zip(batch.spans, firsts, strict=True) if first is not None for at in range(*span)
         }
-        self._take_back(batch, refused)
+        self._undo_admission(batch, refused)
         answers: dict[int, Answer] = {}
         for group, result in zip(batch.groups, results, strict=True):
             if which := [row for row, position in enumerate(group.positions) if position not in refused]:
@@ -203,7 +203,7 @@ class Acting:
             for (start, end), first in zip(batch.spans, firsts, strict=True)
         ]
 
-    def _take_back(self, batch: Batch, positions: set[int]) -> None:
+    def _undo_admission(self, batch: Batch, positions: set[int]) -> None:
         admitted = {
             at: step for group in batch.groups for at, step in zip(group.positions, group.admitted, strict=True)
         }

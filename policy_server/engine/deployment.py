@@ -20,7 +20,7 @@ class Canary(NamedTuple):
 
 
 class View(NamedTuple):
-    """Replaced whole, so that a request sees one deployment or the next and never a blend."""
+    """A snapshot of the deployment. It is replaced atomically, so a request never sees a mix of two."""
 
     incumbent: Served
     may_serve: Callable[[int], bool]

@@ -17,14 +17,14 @@ _SIZE, _WAYS = _SLOT.size, 8
 TABLE_BYTES = 2**20 * _SIZE
 _TICKS_PER_SECOND = 10
 ENDED, OWED, REWARDED, RETRIED = 1, 2, 4, 8
-"""Flags. `OWED`: some step's reward did not come with a request. The last two say what has happened at step 0."""
+"""Slot flags. `OWED`: a step's reward may come late. `REWARDED`, `RETRIED`: step 0 got a late reward, or a retry."""
 
 Asked = tuple[str, int | None, float | None, int | None, int, int]
 """As the client sent it: episode id, step, reward and version. Then the hashes of the observation and of the mask."""
 Admitted = tuple[int, int, int, bool]
 """The seed of the episode's randomness, its step, the version that answers, and whether this is a retry."""
 Choice = Callable[[int | None, int | None, int], int]
-"""The version that answers, from the one that the episode has had, the one echoed, and the step."""
+"""Picks the version that answers, given the episode's pinned version, the version the client sent, and the step."""
 Before = tuple[int, tuple[int, ...]]
 """Where a slot lies in the table, and what it held before a step was admitted."""
 
@@ -86,7 +86,7 @@ class EpisodeTable:
         return admitted
 
     def undo(self, before: Iterable[Before]) -> None:
-        """Give them latest first."""
+        """Restores the slots. `before` must list the latest admission first."""
         for at, slot in before:
             _SLOT.pack_into(self._table, at, *slot)
 
@@ -95,22 +95,22 @@ class EpisodeTable:
         return _SLOT.unpack_from(self._table, before[0])[1:3] == admitted[:2]
 
     def get(self, name: str) -> Slot | None:
-        slot = Slot(*_SLOT.unpack_from(self._table, max(self._of(name), 0)))
+        slot = Slot(*_SLOT.unpack_from(self._table, max(self._offset_of(name), 0)))
         return slot if slot.key == (hash(name) or 1) and slot.heard_at >= _now() - self._timeout else None
 
     def end(self, name: str, slot: Slot, owed: bool) -> None:
         self.put(name, slot._replace(flags=slot.flags | ENDED | OWED * owed, heard_at=_now()))
 
     def put(self, name: str, slot: Slot) -> None:
-        if (at := self._of(name)) >= 0:
+        if (at := self._offset_of(name)) >= 0:
             _SLOT.pack_into(self._table, at, *slot)
 
-    def _of(self, name: str) -> int:
+    def _offset_of(self, name: str) -> int:
         key = hash(name) or 1
         return self._find(key, key % self._buckets * _WAYS * _SIZE, _now() - self._timeout)
 
     def _find(self, key: int, bucket: int, oldest: float) -> int:
-        """The key's slot, or one to take, or -1. An episode past its first step gives way only when it is over."""
+        """The offset of the key's slot, or of one to reuse, or -1. An open episode past step 0 is never evicted."""
         keys = self._keys[bucket // 8 : (bucket + _WAYS * _SIZE) // 8 : _SIZE // 8].tolist()
         if key in keys or (key := 0) in keys:
             return bucket + keys.index(key) * _SIZE

@@ -18,7 +18,7 @@ class Routing:
         self.refreshed()
 
     def refreshed(self) -> Self:
-        """For one batch, all of which sees the same deployment."""
+        """Takes a new snapshot of the deployment, which one whole batch then uses."""
         self.view = view = self._deployment.view
         self.chosen = {view.incumbent.version: view.incumbent}
         return self

@@ -1,4 +1,4 @@
-"""What a process keeps of episodes whose policy is recurrent."""
+"""A per-process cache of the hidden states of recurrent policies."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -26,17 +26,17 @@ class CachedState(NamedTuple):
 
 
 class StateCache:
-    """By the episode's seed, which a reused id does not share. When it is full, the longest silent is forgotten."""
+    """An LRU cache, keyed by the episode's seed so that a reused episode id does not get an old state."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[int, CachedState] = OrderedDict()
+        self._entries: OrderedDict[int, CachedState] = OrderedDict()
         self._bytes = 0
 
     def state(
         self, seed: int, step: int, version: int, size: int, sent: Sequence[Any] | None, echo: int | None
     ) -> Array:
         """A version that takes over in mid-episode starts from zeros. Any other loss of state is an error."""
-        kept = self._kept.get(seed)
+        kept = self._entries.get(seed)
         if kept and (kept.step, kept.version) == (step, version):
             return kept.before
         before = echo if sent is not None and echo is not None else kept.version if kept else echo
@@ -55,11 +55,11 @@ class StateCache:
 
     def keep(self, seed: int, kept: CachedState) -> None:
         self.forget(seed)
-        self._kept[seed] = kept
+        self._entries[seed] = kept
         self._bytes += kept.size
         while self._bytes > MAX_BYTES:
-            self.forget(next(iter(self._kept)))
+            self.forget(next(iter(self._entries)))
 
     def forget(self, seed: int) -> None:
-        if kept := self._kept.pop(seed, None):
+        if kept := self._entries.pop(seed, None):
             self._bytes -= kept.size

@@ -33,7 +33,7 @@ class Answer(NamedTuple):
 
 
 def steps_of(**columns: Iterable[Any] | None) -> list[Step]:
-    """From a column for each field. It skips `Step`'s own constructor, which is slow."""
+    """Builds steps from a column for each field. It bypasses `Step`'s constructor, which is slow."""
     ordered = [repeat(None) if (column := columns.get(name)) is None else column for name in Step._fields]
     return list(map(tuple.__new__, repeat(Step), zip(*ordered, strict=False)))
 

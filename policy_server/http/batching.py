@@ -15,20 +15,20 @@ MAX_WAITING_ROWS = 4 * MAX_ROWS
 MAX_WAIT_SECONDS = 10
 _BATCH_ROWS = 1024
 _ENOUGH_ROWS = 64
-"""A request with this many gains nothing from company."""
+"""A request with this many rows gains nothing from being batched with others."""
 _BLOCKING_SECONDS = 0.02
 """A batch that may take longer runs on a thread, so that probes and new requests are still heard."""
 _SLOW_ROW_SECONDS = 0.0002
 
 
-class _Later(NamedTuple):
+class _Deferred(NamedTuple):
     """A request whose result will be at this index of a canary's batch."""
 
     running: "Future[list[Result]]"
     at: int
 
 
-_Outcome = Result | _Later
+_Outcome = Result | _Deferred
 _Waiting = tuple[list[Step], "asyncio.Future[list[Answer]]", float]
 
 
@@ -63,7 +63,7 @@ class Batcher:
         return await future
 
     def _is_quick(self, rows: int) -> bool:
-        """By the last batch, and for a slow policy that has just been deployed, by its warm-up."""
+        """Estimates from the last batch's time, and from the warm-up for a slow policy that was just deployed."""
         incumbent = self._deployment.view.incumbent
         if incumbent.runner.sandboxed:  # its next row may take seconds, however quick the last was
             return False
@@ -104,17 +104,17 @@ class Batcher:
         return results
 
     def _results(self, calls: list[list[Step]]) -> list[_Outcome]:
-        """One request's mistake is no other's: a batch that cannot be admitted is halved. No policy has run by then."""
+        """A batch that cannot be admitted is halved, before any policy runs, so a bad request fails only itself."""
         try:
             batches = self._acting.admit(calls)
         except Exception as error:
             half = len(calls) // 2
-            return self._results(calls[:half]) + self._results(calls[half:]) if half else [_bare(error)]
+            return self._results(calls[:half]) + self._results(calls[half:]) if half else [_without_traceback(error)]
         if not batches[-1].apart:
             return [*self._answer(batches[0])]
         results: dict[int, _Outcome] = {}
         for batch in batches:
-            results |= zip(batch.requests, self._later(batch) if batch.apart else self._answer(batch), strict=True)
+            results |= zip(batch.requests, self._defer(batch) if batch.apart else self._answer(batch), strict=True)
         return [results[request] for request in range(len(calls))]
 
     def _answer(self, batch: Batch) -> list[Result]:
@@ -123,23 +123,23 @@ class Batcher:
         except Exception as error:
             return [error] * len(batch.requests)
 
-    def _later(self, batch: Batch) -> list[_Later]:
+    def _defer(self, batch: Batch) -> list[_Deferred]:
         """A canary runs on a thread of its own, so that no other request waits for it."""
         routing = self._acting.routing
         routing.canary_batches.append(None)
         running = self._canary_thread.submit(self._answer, batch)
         running.add_done_callback(lambda _: routing.canary_batches.pop())
-        return [_Later(running, at) for at in range(len(batch.requests))]
+        return [_Deferred(running, at) for at in range(len(batch.requests))]
 
 
 def _resolve(loop: asyncio.AbstractEventLoop, future: "asyncio.Future[list[Answer]]", result: _Outcome) -> None:
-    if isinstance(result, _Later):
+    if isinstance(result, _Deferred):
         running, at = result
         running.add_done_callback(lambda _: loop.call_soon_threadsafe(_resolve, loop, future, running.result()[at]))
     elif not future.done():
         future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
 
 
-def _bare(error: Exception) -> Exception:
+def _without_traceback(error: Exception) -> Exception:
     """A refusal without its traceback, whose frames would keep the request's numbers in memory."""
     return type(error)(error.detail, error.row) if isinstance(error, Rejection) else error

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 MAX_HEAD_BYTES = 2**16
 MAX_BODY_BYTES = 16 * 2**20
 MAX_HELD_BYTES = 4 * MAX_BODY_BYTES
-"""Of the large bodies that a process has in hand. Small ones are always taken, so that large ones starve nobody."""
+"""The cap on large bodies buffered per process. Small ones are always accepted, so large ones cannot starve them."""
 MAX_CONNECTIONS = 16_384
 SILENCE_SECONDS = 75
 _OK = b"HTTP/1.1 200 OK\r\ndate: %s\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
@@ -130,7 +130,7 @@ class Connection(asyncio.Protocol):
         )
 
     def _refuse(self, status: int, last: bool) -> None:
-        """At once. The rest of the body is read and dropped, so that the client gets to see the answer."""
+        """Queues the refusal now. The rest of the body is read and dropped, so that the client sees the reply."""
         detail = "The body is over the limit of 16 MiB." if status == 413 else "The server is overloaded. Try again."
         self._take(HttpError(status, detail), last)
         self._body, self._refused = bytearray(), True
@@ -141,7 +141,7 @@ class Connection(asyncio.Protocol):
         self._held = size
 
     def _make_room(self) -> bool:
-        """Unfinished uploads give way, the longest silent first, so that stalled ones keep nobody out."""
+        """Refuses unfinished uploads, the longest idle first, so that stalled ones cannot block new requests."""
         others = [
             other for other in self._server.connections if len(other._body) > MAX_HEAD_BYTES and other is not self
         ]
@@ -152,7 +152,7 @@ class Connection(asyncio.Protocol):
         return Connection.held_bytes <= MAX_HELD_BYTES
 
     def _close_the_idlest(self) -> None:
-        """Many at a time, because finding them takes a look at all."""
+        """Closes many idle connections at once, because finding them scans every connection."""
         idle = [other for other in self._server.connections if not other._answering and other is not self]
         for other in heapq.nsmallest(self.limit // 16 + 1, idle, key=lambda other: other._heard_at):
             self._server.connections.discard(other)
@@ -180,7 +180,7 @@ class Connection(asyncio.Protocol):
             transport.pause_reading() if self._paused else transport.resume_reading()
 
     def _run(self, answering: Coroutine[Any, Any, bytes | Response]) -> None:
-        """What a task would do, for a coroutine that awaits nothing but futures."""
+        """Drives a coroutine that awaits only futures, without the overhead of an asyncio task."""
         try:
             awaited = answering.send(None)
         except StopIteration as answered:

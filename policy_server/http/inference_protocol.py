@@ -68,7 +68,7 @@ def add_endpoints(
 
     @router.post(f"{_VERSION}/infer", Inferred, Failure)
     async def infer_with_version(model: str, version: str | None, request: Infer) -> Any:
-        """The version is an echo: if it may not serve, the incumbent answers."""
+        """The version is a preference: if it may not serve, the incumbent answers."""
         view, echo = deployment.view, _number(model, version)
         runner = deployment.pinned(view, echo or view.incumbent.version).runner
         types = _output_types(runner)

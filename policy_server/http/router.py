@@ -38,7 +38,7 @@ class _Post(NamedTuple):
 
 
 _Route = tuple[_Post, dict[str, str]]
-"""With the arguments in its path."""
+"""An endpoint, and the arguments parsed from its path."""
 
 
 class Router:
@@ -67,7 +67,7 @@ class Router:
         return register
 
     async def answer(self, path: str, headers: Headers, body: bytes | Rejection) -> bytes | Response:
-        """To a POST. Bytes are the JSON of a success."""
+        """Answers a POST. A result of bytes is the JSON body of a success."""
         began, status, route = time.perf_counter(), 200, ""
         try:
             if self._deployment.keys.required or b"origin" in headers:
@@ -99,7 +99,7 @@ class Router:
         return await self.app(scope, receive, send)
 
     def _require_plausible(self, body: bytes, headers: Headers, route: str) -> None:
-        """Parsed, a number takes up to fifty times its bytes. So they are counted before that."""
+        """Counts the body's numbers before parsing, because a parsed number takes up to fifty times its bytes."""
         view = self._deployment.view
         runners = [view.incumbent.runner, *([view.canary.served.runner] if view.canary else [])]
         spaces, state = runners[0].spec.spaces, max(runner.graph.state_size for runner in runners)
@@ -143,11 +143,11 @@ def _refusal(error: Rejection | ValidationError, path: str) -> Response:
 
 def _explained(error: ValidationError) -> str:
     problems = error.errors(include_url=False, include_input=False)
-    kind, place = problems[0]["type"], problems[0]["loc"]
+    kind, location = problems[0]["type"], problems[0]["loc"]
     if kind in ("json_invalid", "model_type"):
         return f"The body must be a JSON object. {problems[0]['msg']}."
-    for depth, name in enumerate(place[:-1]):
+    for depth, name in enumerate(location[:-1]):
         if name in _TENSORS:
-            where = ".".join(map(str, place[: depth + 1 + (name == "observations")]))
+            where = ".".join(map(str, location[: depth + 1 + (name == "observations")]))
             return f"{where}: must hold only finite numbers"
     return explain(problems)

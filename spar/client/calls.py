@@ -74,5 +74,5 @@ def reward(episode_id: str, value: float, *, step: int | None = None, event_id: 
 
 
 def _new_id() -> str:
-    """Made here and not by the server, so that a retry names the same thing."""
+    """The client makes the id, not the server, so that a retry carries the same id."""
     return os.urandom(16).hex()

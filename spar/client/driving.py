@@ -43,7 +43,7 @@ def _play_vector(env: Any, episodes: int, seed: int | None) -> Call[list[float]]
     actions, rewards = env.action_space.sample(), [0.0] * env.num_envs
     lasts: list[Reply | None] = [None] * env.num_envs
     returns: list[float] = []
-    playing: dict[int, int] = {}  # an environment's place in the vector, and its episode's in the returns
+    playing: dict[int, int] = {}  # maps an environment's index to its episode's index in `returns`
     resetting: list[int] = []
     while playing or len(returns) < episodes:
         for at in range(env.num_envs):

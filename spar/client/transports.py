@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 _TRY_AGAIN = (0, 429, 502, 503, 504)
-"""Statuses. Zero is no answer at all."""
+"""The HTTP statuses that are retried. Zero means no response."""
 
 
 class _Settings:
@@ -35,7 +35,7 @@ class _Settings:
         self._session: aiohttp.ClientSession | None = None
 
     def _pauses(self) -> Iterator[float]:
-        """Before each try. The first retry is at once, because an idle connection may just have been closed."""
+        """The delay before each try. The first retry is immediate, as an idle connection may just have closed."""
         return (0 if tried < 2 else min(0.025 * 2**tried, 2) for tried in range(self._retries + 1))
 
     def _result(self, status: int, content: bytes) -> Any:

@@ -14,7 +14,7 @@ _CHANCE = 1e-3
 @dataclass(frozen=True)
 class Cut:
     columns: Columns
-    """With each episode's rows together, and without rows that are no steps."""
+    """The columns, with each episode's rows together and a vector environment's reset rows removed."""
     starts: Array
     stops: Array
     terminal: Array
@@ -25,13 +25,13 @@ class Cut:
 def cut(columns: Columns, horizon: int | None) -> Cut:
     """Episodes come in the order of their first rows."""
     notes: list[str] = []
-    columns, others = _grouped(columns | {"row": np.arange(len(columns["reward"]))})
-    if len(resets := _reset_rows(columns, others, horizon, notes)):
-        kept = np.delete(np.arange(len(others)), resets)
-        others[resets - 1] |= others[resets]
-        columns, others = {role: column[kept] for role, column in columns.items()}, others[kept]
-    rows, jumps = len(others), _jumps(columns)
-    ends = _ends(columns, others, jumps, horizon, notes)
+    columns, group_ends = _grouped(columns | {"row": np.arange(len(columns["reward"]))})
+    if len(resets := _reset_rows(columns, group_ends, horizon, notes)):
+        kept = np.delete(np.arange(len(group_ends)), resets)
+        group_ends[resets - 1] |= group_ends[resets]
+        columns, group_ends = {role: column[kept] for role, column in columns.items()}, group_ends[kept]
+    rows, jumps = len(group_ends), _jumps(columns)
+    ends = _ends(columns, group_ends, jumps, horizon, notes)
     terminated = columns.get("terminated", columns.get("done", np.zeros(rows, bool)))
     if "terminated" not in columns and "truncated" in columns:
         terminated = terminated & ~columns["truncated"]
@@ -40,21 +40,21 @@ def cut(columns: Columns, horizon: int | None) -> Cut:
         limit = f"one at step {horizon:,} as a time-out, and any other" if horizon else "each"
         notes.append(f"It does not tell time-outs from terminal states. Of its ends, spar takes {limit} as terminal.")
 
-    stops = np.union1d(np.flatnonzero(ends | jumps | others), [rows - 1]) + 1
+    stops = np.union1d(np.flatnonzero(ends | jumps | group_ends), [rows - 1]) + 1
     starts = np.append(0, stops[:-1])
     if "step" in columns:
         _require_in_order(columns, stops)
-    full, fresh = stops - starts == horizon, np.append(True, ends | others)
+    full, fresh = stops - starts == horizon, np.append(True, ends | group_ends)
     if horizon and (beyond := int(np.maximum(stops - starts - horizon, 0).sum())):
         notes.append(f"Steps beyond the horizon of {horizon:,}, whose rewards are in no return: {beyond:,}.")
     terminal = terminated[stops - 1] & ~(full & unsure)
-    whole = fresh[starts] & (ends[stops - 1] | (stops - starts >= (horizon or np.inf)))
+    complete = fresh[starts] & (ends[stops - 1] | (stops - starts >= (horizon or np.inf)))
     order = np.argsort(columns["row"][starts], kind="stable")
-    return Cut(columns, starts[order], stops[order], terminal[order], whole[order], notes)
+    return Cut(columns, starts[order], stops[order], terminal[order], complete[order], notes)
 
 
 def _grouped(columns: Columns) -> tuple[Columns, Array]:
-    """The columns with each episode's or environment's rows together, and the rows after which another's begin."""
+    """Groups the rows by episode or environment. Returns the columns, and a mask of each group's last row."""
     rows, keys = len(columns["reward"]), [columns[role] for role in ("environment", "episode_id") if role in columns]
     if not keys:
         return columns, np.zeros(rows, bool)
@@ -77,11 +77,11 @@ def _marked(columns: Columns) -> Array:
     return marked
 
 
-def _reset_rows(columns: Columns, others: Array, horizon: int | None, notes: list[str]) -> Array:
+def _reset_rows(columns: Columns, group_ends: Array, horizon: int | None, notes: list[str]) -> Array:
     """Gymnasium's vector environments answer the call after an end with a reset: no action, and a reward of 0."""
     marked, rewards, none = _marked(columns), columns["reward"], np.zeros(0, int)
     after = np.flatnonzero(marked[:-1]) + 1
-    firsts = np.append(0, np.flatnonzero(others[:-1]) + 1)
+    firsts = np.append(0, np.flatnonzero(group_ends[:-1]) + 1)
     if "episode_id" in columns:  # the reset may carry either episode's id
         after = (
             after[columns["environment"][after] == columns["environment"][after - 1]]
@@ -89,7 +89,7 @@ def _reset_rows(columns: Columns, others: Array, horizon: int | None, notes: lis
             else after
         )
     else:
-        after = after[~others[after - 1]]
+        after = after[~group_ends[after - 1]]
     if not len(after) or "episode_end" in columns or rewards[after].any() or marked[after].any():
         return none
     following = columns.get("next_observation")
@@ -113,7 +113,7 @@ def _reset_rows(columns: Columns, others: Array, horizon: int | None, notes: lis
     return after
 
 
-def _ends(columns: Columns, others: Array, jumps: Array, horizon: int | None, notes: list[str]) -> Array:
+def _ends(columns: Columns, group_ends: Array, jumps: Array, horizon: int | None, notes: list[str]) -> Array:
     """The rows at which an episode came to its own end."""
     marked = _marked(columns)
     if "episode_end" in columns:
@@ -122,26 +122,26 @@ def _ends(columns: Columns, others: Array, jumps: Array, horizon: int | None, no
         return columns["episode_end"]
     if "episode_start" in columns:
         return np.asarray(
-            marked | np.append(columns["episode_start"][1:], False) & ~(others & ("episode_id" not in columns))
+            marked | np.append(columns["episode_start"][1:], False) & ~(group_ends & ("episode_id" not in columns))
         )
     if {"truncated", "done"} & columns.keys():
         return marked
     if "episode_id" in columns:
-        return np.asarray(marked | others)
+        return np.asarray(marked | group_ends)
     if "next_observation" in columns:
-        return np.asarray(marked | (jumps & ~others))
+        return np.asarray(marked | (jumps & ~group_ends))
     if horizon is None:
         if not marked.any():
             raise BadInput("it marks no episode's end. Give it `timeouts` or `episode_id`, or set --horizon.")
         notes.append("It marks no time-outs. If there were any, episodes have run together: set --horizon.")
         return marked
     rows = np.arange(len(marked))
-    starts = np.maximum.accumulate(np.where(np.roll(marked | others, 1), rows, 0))
+    starts = np.maximum.accumulate(np.where(np.roll(marked | group_ends, 1), rows, 0))
     return np.asarray(marked | ((rows - starts + 1) % horizon == 0))
 
 
 def _jumps(columns: Columns) -> Array:
-    """The rows after which the file does not go on from where the step led."""
+    """A mask of the rows whose next observation is not the observation in the next row."""
     jumps = np.zeros(len(columns["reward"]), bool)
     if (following := columns.get("next_observation")) is not None:
         observations = columns["observation"]

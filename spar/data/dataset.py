@@ -22,7 +22,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     """What was assumed or passed over in reading it."""
     layout: Layout = ()
-    """Of an observation that was joined from named columns."""
+    """The columns that the observation was joined from, if they have names."""
 
     @property
     def steps(self) -> int:
@@ -44,7 +44,7 @@ class Dataset:
         return [*self.notes, *(f"{why}: {count:,}." for why, count in counted.items() if count)]
 
     def mean_return(self, task: Task) -> float | None:
-        """Over whole episodes only."""
+        """The mean return of the complete episodes, or None if there are none."""
         returns = [episode.total(task) for episode in self.episodes if episode.complete]
         return float(np.mean(returns)) if returns else None
 
@@ -52,7 +52,7 @@ class Dataset:
         return replace(self, notes=(*self.notes, *notes))
 
     def without_cut_offs(self, horizon: int | None, limit: int | None = None, *, only_last: bool = False) -> Self:
-        """Collectors mark an episode that they cut off as timed out. One that is short of the time limit is not whole.
+        """Marks timed-out episodes shorter than the time limit as incomplete: their collector cut them off.
 
         If that limit is not given, it is the length that the longest timed-out episodes share.
         """
@@ -78,7 +78,7 @@ class Dataset:
             )
 
     def fitted(self, spaces: Spaces, *, ordered: bool = False) -> Self:
-        """With its observations' parts in the policy's order. Refuses if it does not fit the task."""
+        """The data set with its observations' parts in the policy's order. Refuses if it does not fit the task."""
         dataset = self
         if (order := column_order(self.layout, spaces.parts, ordered)) is not None:
             dataset = replace(self, episodes=[_reordered(episode, order) for episode in self.episodes], layout=())

@@ -42,7 +42,7 @@ def _layout(node: Any) -> Layout:
 
 
 def _keys(group: Any) -> list[str]:
-    """By name. Minari names a tuple's members `_index_0` and so on, and the tenth must not come before the second."""
+    """The keys sorted by name, except that Minari's tuple members (`_index_0` and so on) sort by number."""
     return sorted(group, key=lambda name: f"_index_{name[7:]:0>9}" if name.startswith("_index_") else name)
 
 
@@ -71,7 +71,7 @@ def _minari(file: Any, name: str) -> Episode:
 
 
 def write_d4rl(path: Path, episodes: list[Episode]) -> None:
-    """Whole episodes, each with its final observation."""
+    """Writes complete episodes, each of which needs its final observation."""
     lasts = [np.arange(len(episode)) == len(episode) - 1 for episode in episodes]
     with h5py.File(content := io.BytesIO(), "w") as file:
         for name in ("observations", "actions", "rewards"):

@@ -12,13 +12,13 @@ from spar.data.tables import as_array
 
 
 def data_folder(path: Path) -> Path | None:
-    places = (
-        place
-        for place in (path / "data", path)
+    folders = (
+        entry
+        for entry in (path / "data", path)
         for name in ("metadata.json", "main_data.hdf5")
-        if (place / name).exists()
+        if (entry / name).exists()
     )
-    return next(places, None)
+    return next(folders, None)
 
 
 def read(path: Path, horizon: int | None) -> Dataset:
@@ -30,7 +30,7 @@ def read(path: Path, horizon: int | None) -> Dataset:
     import pyarrow.dataset
 
     episodes, layout = [], Layout()
-    for number in sorted(int(place.name) for place in folder.iterdir() if place.name.isdigit()):
+    for number in sorted(int(entry.name) for entry in folder.iterdir() if entry.name.isdigit()):
         files = sorted(map(str, (folder / str(number)).glob("part-*")))
         table = pyarrow.dataset.dataset(files, format="parquet" if files[0].endswith("parquet") else "arrow").to_table()
         taken = table.slice(0, len(table) - 1)  # the last row holds only the final observation

@@ -23,13 +23,13 @@ def column_order(layout: Layout, parts: Parts, ordered: bool) -> Array | None:
         return None
     names, keys = [name for name, _ in layout], list(dict(parts))
     cells = [np.arange(*span) for span in pairwise(accumulate((width for _, width in layout), initial=0))]
-    places = [_place(name, keys) for name in names]
-    own = [at for at, name in enumerate(names) if places[at] or name != mask_key(names)]
-    if {place and place[0] for place in (places[at] for at in own)} == set(range(1, len(keys) + 1)):
-        return np.concatenate([cells[at] for at in sorted(own, key=lambda at: places[at] or ())])
+    slots = [_slot_of(name, keys) for name in names]
+    own = [at for at, name in enumerate(names) if slots[at] or name != mask_key(names)]
+    if {slot and slot[0] for slot in (slots[at] for at in own)} == set(range(1, len(keys) + 1)):
+        return np.concatenate([cells[at] for at in sorted(own, key=lambda at: slots[at] or ())])
     starts = list(accumulate((int(np.prod(shape)) for _, shape in parts), initial=0))
-    in_place = all(not p or starts[p[0] - 1] <= cell[0] < starts[p[0]] for p, cell in zip(places, cells, strict=True))
-    one_vector = not any(places) and len({re.sub(r"\d+", "", name) for name in names}) == 1
+    in_place = all(not p or starts[p[0] - 1] <= cell[0] < starts[p[0]] for p, cell in zip(slots, cells, strict=True))
+    one_vector = not any(slots) and len({re.sub(r"\d+", "", name) for name in names}) == 1
     if one_vector or (ordered and in_place):
         return None
     raise BadInput(
@@ -38,7 +38,7 @@ def column_order(layout: Layout, parts: Parts, ordered: bool) -> Array | None:
     )
 
 
-def _place(column: str, keys: list[str]) -> tuple[int, int] | None:
+def _slot_of(column: str, keys: list[str]) -> tuple[int, int] | None:
     """For a column such as `goal`, `goal_0` or `obs.goal[0]`: its part, counted from 1, and its number in that."""
     for prefix in ("", r".*[_./]"):
         for key in sorted(keys, key=len, reverse=True):

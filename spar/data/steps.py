@@ -46,7 +46,7 @@ def as_dataset(columns: Columns, horizon: int | None, source: str) -> Dataset:
     if not len(columns["reward"]):
         raise BadInput("it holds no steps.")
     found = cut(columns, horizon)
-    columns, terminal, whole = found.columns, found.terminal, found.complete
+    columns, terminal, full = found.columns, found.terminal, found.complete
     observations, actions, rewards = (columns[role] for role in REQUIRED)
     log_probs = _log_probs(columns)
     finals: Iterable[Array | None] = repeat(None)
@@ -60,11 +60,11 @@ def as_dataset(columns: Columns, horizon: int | None, source: str) -> Dataset:
             actions[own],
             rewards[own],
             final,
-            fell,
-            is_whole,
+            is_terminal,
+            is_complete,
             log_probs=None if log_probs is None else log_probs[own],
         )
-        for own, final, fell, is_whole in zip(spans, finals, terminal.tolist(), whole.tolist(), strict=False)
+        for own, final, is_terminal, is_complete in zip(spans, finals, terminal.tolist(), full.tolist(), strict=False)
     ]
     dataset = Dataset(episodes, source, tuple(found.notes))
     return dataset.without_cut_offs(horizon, only_last=True) if "truncated" in columns else dataset
@@ -76,7 +76,7 @@ def unread(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def one_episode(columns: Columns, terminated: bool, whole: bool, name: str) -> Episode:
-    """It may have an observation more than it has actions: the one after the last."""
+    """Builds one episode. The columns may hold one more observation than actions, which is the final one."""
     observations, final = columns["observation"], None
     try:
         if len(observations) == len(columns["action"]) + 1:

@@ -126,7 +126,7 @@ class _Wanted:
 
     def found(self, header: list[str]) -> dict[str, list[int]]:
         names = list(map(_plain, header))
-        places = {role: self._places(role, names) for role in (*self.required, *self.optional)}
+        places = {role: self._indices(role, names) for role in (*self.required, *self.optional)}
         # A column that the user has mapped does not also take the role that its name suggests, unless that is required.
         taken = {at for role in self.mapping for at in places.get(role, ())}
         stated = {*self.mapping, *self.required}
@@ -139,11 +139,11 @@ class _Wanted:
                 f"{self.path} lacks the column {', '.join(sorted(missing))}. It has: {', '.join(header)[:200]}. "
                 "Map names with --column ROLE=NAME."
             )
-        for place in (place for own in places.values() for place in own if names.count(names[place]) > 1):
-            raise BadInput(f"{self.path} has more than one column {header[place]}.")
+        for position in (position for own in places.values() for position in own if names.count(names[position]) > 1):
+            raise BadInput(f"{self.path} has more than one column {header[position]}.")
         return places
 
-    def _places(self, role: str, names: list[str]) -> list[int]:
+    def _indices(self, role: str, names: list[str]) -> list[int]:
         if role in self.mapping:
             groups = [
                 [at for at, name in enumerate(names) if name == wanted or fnmatchcase(name, wanted)]
@@ -228,8 +228,8 @@ def _read_typed(path: Path, wanted: _Wanted) -> Table:
     typed = pyarrow.json.read_json(path) if "json" in path.suffix.lower() else pyarrow.parquet.ParquetFile(path).read()
     header = typed.column_names
 
-    def cells(place: int) -> Cells:
-        array = as_array(typed.column(place).combine_chunks())
+    def cells(position: int) -> Cells:
+        array = as_array(typed.column(position).combine_chunks())
         return array.tolist() if array.dtype == object else array
 
     places = wanted.places(header)

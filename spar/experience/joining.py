@@ -14,14 +14,14 @@ class Joining:
     first: Entry
     heard_at: float
     wanted: bool
-    """If not, it is followed only so that its late rewards go to no other episode with its id."""
+    """Whether the reader yields it. If not, it is tracked only so that no other episode gets its late rewards."""
     earlier: "Joining | None" = None
     """The episode before it with the same id, while that may still get late rewards."""
     earlier_owed_until: float = 0
     """Until when an earlier episode with this id is waiting for a reward that has not come."""
     steps: list[Entry] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
-    """Those that came with a request. NaN where it had none."""
+    """The rewards that came with requests, with NaN where a request had none."""
     events: dict[str | int | None, Entry] = field(default_factory=dict)
     """Late rewards by their id, or if they have none by their step."""
     over: bool = False
@@ -58,15 +58,15 @@ class Joining:
         return entry.version == before.version and np.array_equal(entry.observation, before.observation)  # type: ignore[arg-type]
 
     def take_late_reward(self, event: Entry) -> None:
-        """Where several episodes under one id could have earned it, none of them has a known return."""
+        """Adds a late reward. If several episodes with this id could have earned it, all become ambiguous."""
         self.retried |= bool(event.retry)
         if self.earlier and not self.earlier.settled:
             if event.event_id and (event.event_id in self.events or event.event_id in self.earlier.events):
                 return
             if event.time <= self.earlier_owed_until or (event.step or 0) not in self.unrewarded():
-                namesake: Joining | None = self
-                while namesake and not namesake.ambiguous:
-                    namesake.ambiguous, namesake = True, namesake.earlier
+                same_id: Joining | None = self
+                while same_id and not same_id.ambiguous:
+                    same_id.ambiguous, same_id = True, same_id.earlier
         self.events.setdefault(event.event_id or event.step, event)
 
     def forget(self) -> None:

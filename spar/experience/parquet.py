@@ -36,7 +36,7 @@ SCHEMA = pa.schema(
     }
 )
 _GROUP_BYTES = 2**21
-"""Of frames. Each group is converted alone, which bounds the memory of writing and of reading."""
+"""The bytes of frames in one row group. Groups are converted singly, which bounds the memory to write and read."""
 
 
 def compact(folder: Path) -> None:

@@ -66,7 +66,7 @@ class ExperienceReader:
         yield from self._ready()
 
     def held_back(self, most: int) -> tuple[list[Episode | None], bool]:
-        """The last of those that wait for an earlier one to end, with None for each that has not. Are they all?"""
+        """The latest `most` episodes queued behind an unfinished one (None if unfinished), and whether that is all."""
         latest = [joining.episode for joining in islice(reversed(self._queue), most)]
         return latest[::-1], len(self._queue) <= most
 
@@ -86,28 +86,28 @@ class ExperienceReader:
         elif entry.step == 0:
             self._begin(entry, current)
         elif current is None:  # the rest of an episode whose start lies before what is read
-            self._close(self._follow(entry, wanted=False), None)
+            self._close(self._track(entry, wanted=False), None)
         elif not current.over:
-            self._go_on(current, entry)
+            self._add_step(current, entry)
         elif not current.steps:
             current.heard_at = entry.time
 
-    def _begin(self, entry: Entry, namesake: Joining | None) -> None:
+    def _begin(self, entry: Entry, same_id: Joining | None) -> None:
         rest = False
-        if namesake and not namesake.over:
-            if entry.previous_reward is not None and namesake.one_step and self._horizon == 1:
-                self._go_on(namesake, entry._replace(step=1, observation=None, end=None))
+        if same_id and not same_id.over:
+            if entry.previous_reward is not None and same_id.one_step and self._horizon == 1:
+                self._add_step(same_id, entry._replace(step=1, observation=None, end=None))
             else:
                 # A first step that follows a reward is no new episode, but the rest of one that its server lost.
                 rest = entry.previous_reward is not None
-                self._close(namesake, None)
+                self._close(same_id, None)
         wanted = entry.time >= self._since and self._version in (None, entry.version) and not rest
-        current = self._follow(entry, wanted)
+        current = self._track(entry, wanted)
         if wanted and self._in_start_order:
             self._queue.append(current)
-        self._go_on(current, entry)
+        self._add_step(current, entry)
 
-    def _follow(self, entry: Entry, wanted: bool) -> Joining:
+    def _track(self, entry: Entry, wanted: bool) -> Joining:
         current = Joining(entry, entry.time, wanted, earlier := self._unsettled.get(entry.episode_id))
         if earlier:
             waiting = not earlier.steps or len(earlier.unrewarded()) > (
@@ -117,7 +117,7 @@ class ExperienceReader:
         self._unsettled[entry.episode_id] = current
         return current
 
-    def _go_on(self, current: Joining, entry: Entry) -> None:
+    def _add_step(self, current: Joining, entry: Entry) -> None:
         current.heard_at, current.one_step = entry.time, False
         if entry.end == "fault":  # whatever else was lost, a fault is known
             current.faulted = True

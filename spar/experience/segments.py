@@ -3,8 +3,8 @@
 A server appends frames to a segment, `_<start in ns>-<process>.v2.log`, and holds a lock on it. A frame is some
 records as columns: three little-endian 32-bit numbers, a JSON object, and the bytes of the arrays that the object
 describes. The numbers are the lengths of those two parts, and their CRC-32, which format 1 lacks. A segment that
-nobody holds is rewritten as Parquet, with the same records in the same order. The underscore makes pandas pass over
-the others.
+nobody holds is rewritten as Parquet, with the same records in the same order. The underscore makes pandas skip the
+segments that are not yet Parquet.
 """
 
 import logging
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _FILE = re.compile(r"_?(\d+-\w+\.v\d+)\.\w+")
 
 Columns = dict[str, Any]
-"""By the names of `Entry`: a list, an array with a row for each record, or one value for them all."""
+"""Columns keyed by `Entry`'s fields. Each is a list, an array with a row per record, or one value for all records."""
 
 
 class Entry(NamedTuple):
@@ -76,7 +76,7 @@ def _type_name(dtype: np.dtype[Any]) -> str:
 
 
 def frames(file: IO[bytes]) -> Iterator[Columns]:
-    """Up to the first that is not whole: one that a crash tore is the last. A damaged one is passed over."""
+    """Yields frames until a truncated one, which a crash leaves last. A frame with a bad checksum is skipped."""
     header = HEADERS[file.name.split(".")[-2]]
     while len(numbers := file.read(header.size)) == header.size:
         text, rest, *checksum = header.unpack(numbers)
@@ -104,7 +104,7 @@ def entries(columns: Columns) -> Iterator[Entry]:
 
 
 def names_among(files: Iterable[str]) -> set[str]:
-    """Of the segments, whether open or compacted."""
+    """The names of the segments among these files, whether open or compacted."""
     return {match[1] for file in files if (match := _FILE.fullmatch(file))}
 
 

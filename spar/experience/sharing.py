@@ -26,7 +26,7 @@ class Shipper:
         self._shipped: dict[str, int] = {}
 
     def ship(self) -> None:
-        """What the store has taken whole leaves the outbox."""
+        """Uploads finished segments and deletes them locally, then uploads the new bytes of open segments."""
         for path in sorted(self._outbox.glob("*.parquet")):
             with suppress(FileNotFoundError):
                 self._store.put(f"experience/{path.name}", path.read_bytes())

@@ -88,7 +88,7 @@ class ExperienceWriter:
             raise OSError("the disk is full")
 
     def _abandon(self) -> None:
-        """Nothing may follow half a frame."""
+        """Closes the segment after a failed write, because nothing may follow a partial frame."""
         if self._file is not None:
             with suppress(OSError), self._file:
                 if not self._size:
@@ -105,7 +105,7 @@ class ExperienceWriter:
         return None
 
     def _stop_compacting(self) -> None:
-        """It loses nothing: a segment goes only when its Parquet is whole."""
+        """Killing the compactor is safe: a segment is deleted only after its Parquet file is complete."""
         if self._compactor:
             self._compactor.kill()
             self._compactor.wait()

@@ -22,7 +22,7 @@ def hashed(secret: bytes) -> str:
 
 
 class Keys:
-    """The tokens of one state. A revoked one still counts as a lock, so that revoking the last opens nothing."""
+    """The tokens of one state. A revoked token still makes tokens required, so revoking the last opens nothing."""
 
     def __init__(self, state: State, roles: Collection[Role]) -> None:
         self.required = any(token.role in roles for token in state.tokens.values())

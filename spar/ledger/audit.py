@@ -108,7 +108,7 @@ def key_of(table: Table) -> str:
 
 
 def _stamp(moment: datetime) -> str:
-    """Of one length, so that text order is time order."""
+    """A timestamp of fixed length, so that sorting the text sorts by time."""
     return moment.astimezone(UTC).isoformat(timespec="microseconds")
 
 

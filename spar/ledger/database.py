@@ -68,7 +68,7 @@ class Ledger:
             return stored(Trial, connection.execute(query).one())
 
     def calibrations(self, version: int) -> list[CalibrationTrial]:
-        """Latest first."""
+        """The version's calibrations, latest first."""
         table = schema.trials
         query = select(table).where(table.c.version == version, table.c.purpose == "calibration")
         with self.transaction() as connection:
@@ -112,14 +112,14 @@ class Ledger:
             return {row.topic: row.content for row in connection.execute(select(schema.notes))}
 
     def note(self, topic: str, content: object) -> None:
-        """None removes it."""
+        """Sets the note on a topic. A `content` of None removes it."""
         with self.transaction(write=True) as connection:
             connection.execute(schema.notes.delete().where(schema.notes.c.topic == topic))
             if content is not None:
                 connection.execute(schema.notes.insert(), {"topic": topic, "content": content})
 
     def copy_to(self, other: "Ledger") -> None:
-        """One snapshot, into an empty ledger of either kind."""
+        """Copies one consistent snapshot into an empty ledger, in SQLite or PostgreSQL."""
         with self.transaction() as source, other.transaction(write=True) as target:
             if other._read(target).revision:
                 raise BadInput("The ledger that storage.ledger names already holds a workspace.")

@@ -29,8 +29,8 @@ def engine_for(place: Path | str) -> Engine:
     except (ArgumentError, ValueError):
         raise BadInput("storage.ledger must be a URL such as postgresql://USER@HOST/DATABASE.") from None
     require_extra("psycopg", "postgres")
-    patience = {"connect_timeout": "5", "keepalives_idle": "5", "tcp_user_timeout": "10000"}
-    return create_engine(url.set(drivername="postgresql+psycopg", query=patience | dict(url.query)), pool_pre_ping=True)
+    timeouts = {"connect_timeout": "5", "keepalives_idle": "5", "tcp_user_timeout": "10000"}
+    return create_engine(url.set(drivername="postgresql+psycopg", query=timeouts | dict(url.query)), pool_pre_ping=True)
 
 
 def begin(connection: Connection, write: bool) -> None:

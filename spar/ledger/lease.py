@@ -72,7 +72,7 @@ def roles_held(ledger: Ledger) -> list[str]:
 
 @cache
 def _machine() -> str:
-    """The same for processes that can see each other's ids."""
+    """An identifier shared by the processes that can see each other's process ids."""
     try:
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{Path('/proc/self/ns/pid').readlink()}"
     except OSError:  # a system with no /proc has no namespaces of processes either

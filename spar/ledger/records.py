@@ -51,7 +51,7 @@ class Head(Record):
     """The monitor judges the incumbent by the episodes that began after this."""
     alarms: int = 0
     fell_back_to: int | None = None
-    """Where the last alarm led, until an operator resumes."""
+    """The version that the last alarm rolled back to. It is cleared when an operator resumes."""
     halt: str | None = None
     """The alarm that no rollback answered. The monitor raises no other until an operator resumes."""
 
@@ -83,7 +83,7 @@ class Version(Record):
 
     @property
     def traits(self) -> SourceTraits:
-        """Of the source of its evidence."""
+        """The traits of the source of its evidence."""
         return SOURCES.get(self.source or "", SourceTraits())
 
     def becomes(self, state: Stage, reason: str = "", **changes: Any) -> "Version":

@@ -68,7 +68,7 @@ def _is_cheap(outline: onnx.ModelProto, rows: int) -> bool:
 
 
 def _shapes(outline: onnx.ModelProto, rows: int) -> dict[str, list[int]]:
-    """Of every tensor whose size is known for a batch of this many rows."""
+    """The shape of every tensor whose size is known for a batch of this many rows."""
     model = onnx.ModelProto()
     model.CopyFrom(outline)
     for port in model.graph.input:

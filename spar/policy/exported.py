@@ -38,7 +38,7 @@ def load_exported(folder: Path, digest: str) -> Policy:
 
 
 def certified_graph(path: Path, model: onnx.ModelProto) -> bytes | None:
-    """If this model is an untouched export, and its folder is whole, the graph that it was made from."""
+    """If this model is an untouched export, and its folder is intact, the graph that it was made from."""
     digest = next((entry.value for entry in model.metadata_props if entry.key == "spar.digest"), None)
     with suppress(BadInput):
         if digest and exported(policy := Policy.load(path.parent, digest, CERTIFIED)) == model:
@@ -47,7 +47,7 @@ def certified_graph(path: Path, model: onnx.ModelProto) -> bytes | None:
 
 
 def exploration_of(spec: Spec) -> str:
-    """As `--exploration` takes it."""
+    """The policy's exploration, in the form that `--exploration` takes."""
     return "none" if spec.exploration == "none" else f"{spec.exploration}:{spec.exploration_scale:g}"
 
 
@@ -82,7 +82,7 @@ def exported(policy: Policy) -> onnx.ModelProto:
     outputs = [action, *(ports[target] for _, target in spec.states if target != name)]
     graph.ClearField("output")
     graph.output.extend(outputs)
-    if spec.batching == "row_by_row":  # its rows sway each other, so it must be given one at a time
+    if spec.batching == "row_by_row":  # its rows affect each other, so it must be given one at a time
         for port in (port for port in graph.input if port.name in spec.inputs):
             port.type.tensor_type.shape.dim[0].dim_value = port.type.tensor_type.shape.dim[0].dim_value or 1
     facts = {"spar.digest": policy.digest, "spar.exploration": exploration_of(spec)}

@@ -63,20 +63,20 @@ class Graph:
     def __init__(self, session: Session, mapping: Mapping, parts: Parts) -> None:
         self.session, self._mapping, self._parts = session, mapping, parts
         self._outputs = [mapping.output, *(target for _, target in mapping.states)]
-        self._idle = session.inputs.keys() - {*mapping.inputs, mapping.mask, *dict(mapping.states)}
-        self._frozen = None if mapping.batching == "unbatched" else session.inputs[mapping.inputs[0]].shape[0]
+        self._unused_inputs = session.inputs.keys() - {*mapping.inputs, mapping.mask, *dict(mapping.states)}
+        self._fixed_batch = None if mapping.batching == "unbatched" else session.inputs[mapping.inputs[0]].shape[0]
         self._states = {name: self._layout(session.inputs[name]) for name, _ in mapping.states}
         self.state_size = sum(math.prod(shape) for _, shape in self._states.values())
 
     def run(self, rows: Rows) -> tuple[Array, Array]:
         count, together = len(rows.observations), self._mapping.batching == "batched"
-        step = (self._frozen or count) if together else 1
-        if count == step == (self._frozen or step):
+        step = (self._fixed_batch or count) if together else 1
+        if count == step == (self._fixed_batch or step):
             return self._run(rows)
         results = []
         for start in range(0, count, step):
             wanted = min(step, count - start)
-            filled = rows.take(start + np.arange(self._frozen or step) % wanted)  # repeats fill a frozen batch
+            filled = rows.take(start + np.arange(self._fixed_batch or step) % wanted)  # repeats pad a fixed-size batch
             chunk = self._run(filled)
             results.append([part[:wanted] for part in chunk])
         outputs, following = map(np.concatenate, zip(*results, strict=True))
@@ -130,14 +130,14 @@ class Graph:
             feeds |= {name: state.reshape(ports[name].sized(count)) for name, state in self.spread(states).items()}
         if keys is not None:
             feeds[KEYS] = keys
-        for name in self._idle:
+        for name in self._unused_inputs:
             feeds[name] = np.zeros(ports[name].sized(count), ports[name].dtype)
         return feeds
 
     def _layout(self, port: Port) -> tuple[int, tuple[int, ...]]:
         """A recurrent input's batch axis, and its shape without it. Recurrent layers take [layers, batch, size]."""
         shape = port.sized(1)
-        fitting = [axis for axis in (1, 0)[len(shape) < 3 :] if shape[axis : axis + 1] == (self._frozen or 1,)]
+        fitting = [axis for axis in (1, 0)[len(shape) < 3 :] if shape[axis : axis + 1] == (self._fixed_batch or 1,)]
         if None not in port.shape and not fitting:
             return 0, shape
         axis = port.shape.index(None) if None in port.shape else fitting[0]

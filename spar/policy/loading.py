@@ -103,7 +103,7 @@ def _alone(mapping: Mapping) -> str:
 
 
 def _sample_output(graph: Graph, mapping: Mapping, shape: tuple[int, ...]) -> Array:
-    """For an observation of zeros. A graph must give the same output whenever it is fed the same."""
+    """The output for an observation of zeros. Raises unless the same input gives the same output."""
     rows = example_rows(graph, mapping, shape).take(np.zeros(2, int))
     rows = rows._replace(observations=np.zeros_like(rows.observations), states=np.zeros_like(rows.states))
     outputs, _ = graph.run(rows)

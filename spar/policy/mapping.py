@@ -20,7 +20,7 @@ _ACTION_NAMES = (
     ("logits",),
     ("continuous_actions", "discrete_actions"),
 )
-"""By preference."""
+"""Names of action outputs, most preferred first."""
 _NOT_ACTIONS = re.compile(r"value|log_?prob|log_?std|entropy")
 _DIRECTIONS = re.compile(
     r"(?<![a-z])(ins?|outs?|input|output|next|new|prev|previous)(?![a-z])|(?<=^[hc])_?[0n]$|[^a-z0-9]"
@@ -32,7 +32,7 @@ def find_mapping(content: bytes, session: Session, settings: PolicySettings, spa
     if all(any(name.endswith(f"{kind}_actions") for name in session.outputs) for kind in ("continuous", "discrete")):
         raise BadInput("its action has both continuous and discrete parts, which spar cannot serve.")
     model, ports = onnx.load_from_string(content), session.inputs
-    states = settings.states or _namesakes(session)
+    states = settings.states or _state_pairs(session)
     output = settings.output or _action(model, session, states)
     used, samples = _upstream(model, output)
     if used & states.keys():
@@ -73,7 +73,7 @@ def _mask(session: Session, output: str, used: set[str], settings: PolicySetting
 
 
 def _unclear(what: str, *choices: abc.Mapping[str, object], usual: bool = False) -> BadInput:
-    """Each choice is shown as a comment, so that pasting the lines decides nothing, unless the first is `usual`."""
+    """An error that lists the settings to choose from. All are commented out, except the first if it is `usual`."""
     error = BadInput(
         f"it is not plain {what}. Say so in spar.toml, which `spar init` reads if it is there and "
         f"`spar certify` takes with --settings. Keep one of these choices, without a # before it:"
@@ -98,7 +98,7 @@ def _require_named(session: Session, settings: PolicySettings) -> None:
                 raise BadInput(f"it has no {side} {name}. Say which {side} is meant, of: {', '.join(ports)}.")
 
 
-def _namesakes(session: Session) -> dict[str, str]:
+def _state_pairs(session: Session) -> dict[str, str]:
     """Pairs such as `recurrent_in` and `recurrent_out`, or `h0` and `hn`. A lone input is the observation."""
     targets = {_DIRECTIONS.sub("", name.lower()): name for name in session.outputs}
     stems = {name: _DIRECTIONS.sub("", name.lower()) for name in session.inputs}
@@ -176,7 +176,7 @@ def _lacks_a_batch(port: Port, spaces: Spaces | None) -> bool:
 
 
 def _upstream(model: onnx.ModelProto, *outputs: str) -> tuple[set[str], bool]:
-    """The names that these outputs depend on, and whether chance has a part in them."""
+    """The names that these outputs depend on, and whether any random operator feeds them."""
     functions = {function.name: function for function in model.functions}
 
     def within(node: onnx.NodeProto) -> abc.Iterator[onnx.NodeProto]:

@@ -26,8 +26,8 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
 
 
 def find_mask(observation: Any, info: Mapping[str, Any], method: Callable[[], Any] | None) -> Any:
-    """None if every action is allowed."""
-    for place in (info, observation):
-        if isinstance(place, Mapping) and (key := mask_key(place)):
-            return place[key]
+    """The action mask from `info`, the observation or `method`, or None if every action is allowed."""
+    for source in (info, observation):
+        if isinstance(source, Mapping) and (key := mask_key(source)):
+            return source[key]
     return method and method()

@@ -35,7 +35,7 @@ class Runner:
         self.dtype, self.parts = np.dtype(spec.dtype), spec.spaces.parts
         self.explores = spec.exploration != "none"
         self.overrun: str | None = None
-        """What the graph did, if it has been given up on."""
+        """How the graph overran its limits or crashed, once the runner has stopped running it."""
         self._deployed, self._interrupt = deployed, interrupt
         self._session = session = open_session(policy.graph, samples=spec.samples, max_rows=max_rows)
         self.sandboxed = isinstance(session, Sandbox)
@@ -104,7 +104,7 @@ class Runner:
             outputs, following = self.graph.run(rows)
             outputs = outputs.reshape(count, *self.actions.output_shape)
         except (PolicyFault, ValueError) as fault:
-            if count > 1:  # one row's fault is no other row's
+            if count > 1:  # split the batch, so that only the faulty rows fail
                 size = 1 if isinstance(fault, Overrun) else (count + 1) // 2
                 return _joined([self._run(rows.take(slice(at, at + size))) for at in self._steps(count, size)])
             if isinstance(fault, Overrun) and not self._deployed:
@@ -132,10 +132,10 @@ def random_keys(noise: Noise, rows: int) -> Array:
 
 
 def example_rows(graph: Graph, mapping: Mapping, shape: tuple[int, ...]) -> Rows:
-    """Many, because a discrete action can agree by chance."""
+    """Random inputs for probing a graph. There are many, because discrete actions can agree by chance."""
     rng, count = np.random.default_rng(0), min(max(graph.session.max_rows, 2), 64)
-    whole = any(graph.session.inputs[name].dtype.kind != "f" for name in mapping.inputs)
-    observations = rng.integers(2, size=(count, *shape)) if whole else rng.random((count, *shape))
+    integer = any(graph.session.inputs[name].dtype.kind != "f" for name in mapping.inputs)
+    observations = rng.integers(2, size=(count, *shape)) if integer else rng.random((count, *shape))
     states, keys = rng.random((count, graph.state_size), np.float32), random_keys(rng, count)
     return Rows(observations.astype(mapping.dtype), None, states, keys if mapping.samples else None)
 
@@ -143,7 +143,7 @@ def example_rows(graph: Graph, mapping: Mapping, shape: tuple[int, ...]) -> Rows
 def rows_are_independent(
     session: Session, mapping: Mapping, shape: tuple[int, ...], parts: Parts, *, only_shapes: bool = False
 ) -> bool:
-    """Whether a batch gives what its rows give alone. If not, one client's request would sway another's action."""
+    """Whether a batch gives what its rows give alone. If not, one client's request would change another's action."""
     together, alone = (Graph(session, mapping.replace(batching=how), parts) for how in ("batched", "row_by_row"))
     rows = example_rows(together, mapping, shape)
     try:

@@ -75,7 +75,7 @@ class _Draw(Builder):
         if node.op_type == "Multinomial":
             result = self._categories(node.input[0], shape, given.get("sample_size", 1))
         elif node.op_type == "Bernoulli":
-            result = self.add("Less", self._uniform(shape), self._single(node.input[0]))
+            result = self.add("Less", self._uniform(shape), self._float(node.input[0]))
         elif node.op_type == "Dropout":
             result = self._dropped(node, shape)
         elif node.op_type.startswith("RandomNormal"):
@@ -93,15 +93,15 @@ class _Draw(Builder):
         rows, classes = (self.add("Gather", shape, np.array([axis])) for axis in (0, 1))
         uniform = self._uniform(self.add("Concat", rows, np.array([samples]), classes, axis=0))
         noise = self.add("Log", self.add("Neg", self.add("Log", uniform)))
-        scores = self.add("Sub", self.add("Reshape", self._single(logits), np.array([0, 1, -1])), noise)
+        scores = self.add("Sub", self.add("Reshape", self._float(logits), np.array([0, 1, -1])), noise)
         return self.add("ArgMax", scores, axis=2, keepdims=0)
 
     def _dropped(self, node: onnx.NodeProto, shape: str) -> str:
         values, ratio, training = node.input
-        ratio = self.add("Mul", self._single(ratio) if ratio else np.float32(0.5), self._single(training or np.False_))
+        ratio = self.add("Mul", self._float(ratio) if ratio else np.float32(0.5), self._float(training or np.False_))
         kept = self.add("Greater", self._uniform(shape), ratio, output="".join(node.output[1:]))
-        scale = self.add("Div", self._single(kept), self.add("Sub", np.float32(1), ratio))
-        return self.add("Mul", self._single(values), scale)
+        scale = self.add("Div", self._float(kept), self.add("Sub", np.float32(1), ratio))
+        return self.add("Mul", self._float(values), scale)
 
     def _uniform(self, shape: str) -> str:
         """Strictly between 0 and 1. The tensor's cells are shared evenly among the rows, in order."""
@@ -117,7 +117,7 @@ class _Draw(Builder):
         for key in keys[2:]:
             x = self._modulo(self.add("Add", self.add("Mul", x, x), key))
         # The top 23 bits, so that float32 holds the result exactly and never rounds it to 1.
-        uniform = self._scaled(self._single(self.add("Div", x, np.int64(2**8))), 2.0**-23, 2.0**-24)
+        uniform = self._scaled(self._float(self.add("Div", x, np.int64(2**8))), 2.0**-23, 2.0**-24)
         return self.add("Reshape", uniform, shape)
 
     def _modulo(self, x: str) -> str:
@@ -126,5 +126,5 @@ class _Draw(Builder):
     def _scaled(self, x: str, factor: float, shift: float) -> str:
         return self.add("Add", self.add("Mul", x, np.float32(factor)), np.float32(shift))
 
-    def _single(self, x: Any) -> str:
+    def _float(self, x: Any) -> str:
         return self.cast(x, np.float32)

@@ -20,9 +20,9 @@ from spar.errors import BadInput, SparError
 from spar.policy.sessions import LocalSession, PolicyFault, Port
 
 RUN_SECONDS, LOAD_SECONDS = 2, 20
-"""Of processor time, so that a busy machine is no fault of the policy."""
+"""Limits on CPU time and not wall time, so that a busy machine does not count against the policy."""
 MEMORY_BYTES = 2**30
-"""In addition to `_COPIES` times the graph's own size, which loading it takes."""
+"""The memory limit, on top of the `_COPIES` times its own size that a graph takes to load."""
 _COPIES = 4
 _QUICK_SECONDS, _MOST_ROWS, _POLL_SECONDS = 0.05, 1024, 0.01
 LIMITS = f"{RUN_SECONDS} s for an action, {LOAD_SECONDS} s to load, and 1 GiB of memory besides its weights"

@@ -33,7 +33,7 @@ class Spaces(Record):
 
     observation_shape: tuple[int, ...]
     parts: Parts = ()
-    """Of an observation that is a dictionary. Inside spar it is one vector."""
+    """The parts of a dictionary observation. Inside spar they are joined into one vector."""
     action_shape: tuple[int, ...] = ()
     n_actions: int | None = Field(
         None, validation_alias=AliasChoices("choices", "n_actions"), serialization_alias="choices"
@@ -99,7 +99,7 @@ class Policy:
 
     @property
     def bundle(self) -> tuple[str, bytes]:
-        """The name and content of its copy in one file."""
+        """The name and content of its bundle, which is the spec and the graph in one file."""
         return _bundle(self.digest), self.spec.model_dump_json().encode() + b"\n" + self.graph
 
     def exploring(self, kind: ExplorationKind, scale: float) -> Self:
@@ -125,8 +125,8 @@ class Policy:
 class PolicyStore:
     """Policies by digest, so that serving and rollback need no registry.
 
-    Each has a spare copy in one file, from which a missing or damaged policy is made again. With a shared
-    store the spare lies there, and that is how a policy reaches other machines.
+    Each also has a one-file bundle, from which a missing or damaged policy is restored. With a shared
+    store the bundle is kept there, and that is how a policy reaches other machines.
     """
 
     def __init__(self, folder: Path, store: Store) -> None:
@@ -141,7 +141,7 @@ class PolicyStore:
         return policy.digest
 
     def max_rows(self, policy: Policy) -> int:
-        """Its `safe_batch_size`. Importing ONNX would stall a server, so another process does that."""
+        """The policy's `safe_batch_size`. A subprocess computes it, as importing ONNX would stall a server."""
         path = self._folder / policy.digest / _MAX_ROWS_FILE
         with suppress(OSError, ValueError):
             return int(path.read_bytes())
@@ -165,7 +165,7 @@ class PolicyStore:
             return policy
 
     def bundle(self, digest: str) -> Policy | None:
-        """None if it is missing or damaged."""
+        """The policy in the bundle with this digest, or None if the bundle is missing or damaged."""
         with suppress(FileNotFoundError, ValueError):
             spec, _, graph = self._store.get(_bundle(digest)).partition(b"\n")
             if (policy := Policy(graph, Spec.model_validate_json(spec))).digest == digest:

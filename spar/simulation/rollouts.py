@@ -71,7 +71,7 @@ class Simulators:
         copies: Sequence[Env] = (),
         rewards_only: bool = False,
     ) -> list[Episode]:
-        """One episode for each seed, in their order. One that the policy's fault ended is not `whole`.
+        """Plays one episode for each seed, in order. An episode that a policy fault ends is not `complete`.
 
         With `rewards_only`, episodes come without their observations and actions, and a little faster.
         """

@@ -13,7 +13,7 @@ def seed_of(number: int) -> int:
     """The seed that the simulator gets for the episode with this number.
 
     It is a hash, because neighbouring seeds need not give independent episodes: a simulator may take its seed as a
-    place in recorded data.
+    position in recorded data.
     """
     own = next((seeds for seeds in (TRAINING, SCREENING) if number in seeds), _EVIDENCE_SEEDS)
     return own[int.from_bytes(hashlib.blake2b(number.to_bytes(8), digest_size=8).digest()) % len(own)]

@@ -1,4 +1,4 @@
-"""Work that repeats beside a process's own."""
+"""Periodic work on a background thread."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def repeating(work: Callable[[], None], seconds: float, patience: float) -> Iterator[None]:
-    """After each pause of `seconds`, and once more on leaving, which waits for it for up to `patience`."""
+    """Calls `work` every `seconds`, and once more on exit. The exit waits up to `patience` seconds for that call."""
     leaving = threading.Event()
 
     def repeat() -> None:

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or absent."""
+"""Writing a file atomically, so that it is either complete or absent."""
 
 import os
 import uuid

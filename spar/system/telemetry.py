@@ -47,7 +47,7 @@ def drop_missing_plugins() -> None:
 
 
 def exporters(signal: Signal) -> list[Any]:
-    """Those that the variables ask for. One that cannot be made is left out, with a warning."""
+    """The exporters that the `OTEL_*` variables ask for. One that cannot be made is left out, with a warning."""
 
     def otlp(name: str) -> str:
         return os.getenv(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}", "")

@@ -77,7 +77,7 @@ def export(
 
 
 def _examples(part: Any) -> Array:
-    """With copies that are large enough to saturate the network."""
+    """The observations, plus scaled-up copies that saturate the network."""
     array = part.numpy(force=True) if isinstance(part, Tensor) else np.asarray(part)
     if not array.ndim or not len(array):
         raise BadInput("Give a batch of observations, with one in each row.")
@@ -116,7 +116,7 @@ def _graph(module: nn.Module, batch: Observations, inputs: list[str], output: Ou
 
 @contextmanager
 def _evaluating(module: nn.Module) -> Iterator[None]:
-    """And with the exporter's remarks on its own workings hushed."""
+    """Puts the module in eval mode, without gradients, and silences the exporter's warnings."""
     modes, logger = {part: part.training for part in module.modules()}, logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

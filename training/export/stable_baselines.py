@@ -78,7 +78,7 @@ def _is_unused(normaliser: Any) -> bool:
 
 
 def _rescaling_wrappers(env: Any) -> list[str]:
-    """These keep every shape, so nothing else would show that they are missing."""
+    """The rescaling wrappers around `env`. They change no shape, so no other check would notice them missing."""
     names = "NormalizeObservation", "RescaleObservation", "RescaleAction"
     with suppress(OSError, EOFError):  # its processes have been closed
         return [name for name in names if env and any(env.env_is_wrapped(getattr(wrappers, name)))]
@@ -127,7 +127,7 @@ def _moments(normaliser: Any, name: str | None) -> tuple[Array, Array] | None:
 
 
 def _spread(samples: Array, normaliser: Any, name: str | None) -> Array:
-    """With as many like those that it has seen, and as many far enough out to saturate it."""
+    """The samples, plus as many near the normaliser's statistics, and as many far enough out to saturate it."""
     if samples.dtype.kind != "f":
         return np.concatenate([samples] * 3)
     mean, deviation = _moments(normaliser, name) or (0, 1)
@@ -138,7 +138,7 @@ def _spread(samples: Array, normaliser: Any, name: str | None) -> Array:
 
 
 class _Deterministic(nn.Module):
-    """The plain chain of layers, with no distribution in it, so that the trainer can lift the graph."""
+    """The plain chain of layers, with no distribution in it, so that the trainer can convert the graph."""
 
     def __init__(self, model: Any, normaliser: Any) -> None:
         super().__init__()

@@ -32,7 +32,7 @@ class Head:
         return clip(outputs, *self._limits) if self._limits else outputs
 
     def smoothed(self, actions: Tensor, sigma: Tensor) -> Tensor:
-        """With TD3's noise on the target action."""
+        """The actions with TD3's target policy smoothing noise added."""
         noise = torch.randn_like(actions).clamp_(-_NOISE_CLIP_SIGMAS, _NOISE_CLIP_SIGMAS)
         return self.action(actions.addcmul(noise, sigma))
 
@@ -49,7 +49,7 @@ class Head:
         return served.reshape(ours.shape), ours
 
     def within_data(self, last: Layer, export: Callable[[], Policy], actions: Array) -> Policy:
-        """The actor as a policy that only ever does what the data did."""
+        """Exports the actor, with its actions clipped to the range of the data set's actions."""
         low, high, spaces = actions.min(axis=0), actions.max(axis=0), self._spaces
         narrower = spaces.low and spaces.high and ((low > spaces.low) | (high < spaces.high)).any()
         return within_the_data(export(), low, high) if narrower else export()
@@ -77,7 +77,7 @@ class DiscreteHead(Head):
         return (outputs * actions).sum(dim=2)
 
     def comparable(self, served: Array, ours: Array) -> tuple[Array, Array]:
-        """By their probabilities, because a tie may break either way."""
+        """Compares the probabilities of the chosen actions, because a tie may break either way."""
         return ours[np.arange(len(ours)), served][:, None], ours.max(axis=1, keepdims=True)
 
     @torch.no_grad()

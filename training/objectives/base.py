@@ -1,4 +1,4 @@
-"""What an objective must say."""
+"""The interface of an objective, and the losses that objectives share."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -41,7 +41,7 @@ class Objective(nn.Module, ABC):
     def actor_loss(self, networks: Networks, observations: Tensor, anchors: Tensor, weight: float) -> Tensor: ...
 
     def explorer(self, actor: Actor) -> Player | None:
-        """The actor with its own way to explore. None: add noise to its export."""
+        """A player with the objective's own exploration, or None to add noise to the exported actor."""
         return None
 
 

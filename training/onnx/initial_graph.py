@@ -49,7 +49,7 @@ def initial_graph(spaces: Spaces, mean: Array, deviation: Array, hidden_size: in
 
 
 def within_the_data(policy: Policy, low: Array, high: Array) -> Policy:
-    """A blank graph's policy, with its actions cut to the least and the most that the data set has."""
+    """A policy from `initial_graph`, with its actions clipped to the data set's range."""
     model, shape = onnx.load_from_string(policy.graph), policy.spec.spaces.action_shape
     graph, (least, most) = model.graph, _DATA_LIMITS
     graph.node[-1].output[0] = "unlimited"
@@ -61,7 +61,7 @@ def within_the_data(policy: Policy, low: Array, high: Array) -> Policy:
 
 
 def beyond_the_data(policy: Policy) -> Policy:
-    """With any such cut widened to the action limits. Candidates must be certified, so they may go further."""
+    """Widens the clip of `within_the_data` to the action limits. That is safe, because candidates are certified."""
     model, spaces = onnx.load_from_string(policy.graph), policy.spec.spaces
     limits = dict(zip(_DATA_LIMITS, (spaces.low, spaces.high), strict=True))
     if not (cuts := [tensor for tensor in model.graph.initializer if limits.get(tensor.name)]):

@@ -19,7 +19,7 @@ from spar.policy.spec import Policy
 Stage = Callable[[Tensor], Tensor]
 
 _RESHAPES = ("Identity", "Flatten", "Reshape", "Cast")
-"""Nothing to do for rows that are flat float32 already. If one does more, the check after lifting finds it."""
+"""These are no-ops on flat float32 rows. If one does more, the check after conversion catches it."""
 _UNARY: dict[str, Stage] = {
     "Relu": torch.relu,
     "Tanh": torch.tanh,

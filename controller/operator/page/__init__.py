@@ -1,4 +1,4 @@
-"""The operator's page, and the same as one file. It is drawn here; its script only fetches it and sends acts."""
+"""The operator's page and its one-file report. The HTML is rendered here; the script fetches it and posts actions."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ _HERE = Path(__file__).parent
 
 
 class Chart(NamedTuple):
-    """In per cent of the plot, from its top left."""
+    """A line chart. `line` and `level` are percentages of the plot's size, from its top left corner."""
 
     line: str
     level: float | None
@@ -60,7 +60,7 @@ def _chart(points: Sequence[Sequence[float]], level: float | None) -> Chart:
 
 
 def _headline(overview: dict[str, Any]) -> tuple[str, str]:
-    """Its tone, and the one thing to know."""
+    """Returns the banner's severity (good, wary or bad) and its text, which states the most urgent fact."""
     version, monitor = overview["deployed"]["version"], overview["monitor"]
     waiting = [c["version"] for c in overview["candidates"] if c["state"] == "awaiting_approval" and not c["rung_of"]]
     if overview["halt"]:

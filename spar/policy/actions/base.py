@@ -41,9 +41,9 @@ Chooser = Callable[[Array, Array | None], tuple[Distribution, Array]]
 
 class ActionSpace(ABC):
     name: ClassVar[str]
-    """As a policy's `output_kind` stores it."""
+    """The name that a policy's `output_kind` stores."""
     explorations: ClassVar[tuple[ExplorationKind, ...]]
-    """The first is the trainer's."""
+    """The kinds of exploration that it supports. The trainer uses the first."""
     dtype: ClassVar[type[np.generic]]
     takes_masks: ClassVar[bool] = False
     finite_is_usable: ClassVar[bool] = True
