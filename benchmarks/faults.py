@@ -253,7 +253,7 @@ def damage(folder: Path, _: argparse.Namespace) -> None:
         until(lambda: workspace.ledger.notes()["monitor"]["episodes"] > 50)
     say("After a torn log tail, a promotion went through and the monitor followed it. They said:")
     lines = {line[9:] for line in site.log.read_text().splitlines()}
-    say(*sorted(line for line in lines if any(word in line for word in ("disk", "space", "spare", "Traceback"))))
+    say(*sorted(line for line in lines if any(word in line for word in ("disk", "space", "bundle", "Traceback"))))
 
 
 def main() -> None:

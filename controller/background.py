@@ -15,7 +15,7 @@ from spar.ledger.lease import Lease
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
-ERROR_TOPIC = "trouble with "
+ERROR_TOPIC = "error in "
 """The topic prefix of the ledger notes that report a failing task."""
 _LONGEST_PAUSE, _LAST_TURN_SECONDS = 5, 20
 

@@ -56,7 +56,7 @@ groups:
         for: 10m
         labels: {severity: ticket}
         annotations:
-          summary: The controller cannot do one of its duties. See `spar status`.
+          summary: The controller has a background task that is failing. See `spar status`.
       - alert: SparApprovalWaiting
         expr: max(spar_awaiting_approval) > 0
         for: 4h

@@ -72,7 +72,7 @@ class GateSettings(Record):
     epsilon: Annotated[float, Field(ge=0)] | Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")] = "5%"
     """The slack under the baseline: a return, or a percentage of the baseline's magnitude."""
     delta: float = Field(0.05, gt=0, lt=1)
-    """The risk of any false certificate over the workspace's life. Once spent on, it can only be lowered."""
+    """The risk of any false certificate over the workspace's life. Once any is spent, it cannot rise."""
     certifications: int | None = Field(None, ge=1)
     """Split the risk evenly over this many certifications and calibrations. Unset, there is no last one."""
     bound: BoundKind = "betting"
@@ -143,7 +143,7 @@ class MonitorSettings(Record):
     rollback: bool = True
     """Whether an alarm rolls back. If not, it only pauses promotion and alerts."""
     false_alarm_episodes: int | None = Field(None, ge=10)
-    """A version at its floor averages at least this many for each false alarm. Unset: 20,000, or 10⁹ at horizon 1."""
+    """The least mean episodes between false alarms, at the floor. Unset: 20,000, or 10⁹ at horizon 1."""
     tripwire: int | None = Field(None, ge=1)
     """This many bad episodes in a row raise an alarm at once."""
     tripwire_under: float | None = None

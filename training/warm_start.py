@@ -23,7 +23,7 @@ def warm_start(policy: Policy, replay: Replay, hidden_size: int) -> tuple[Policy
     try:
         (actor := Actor(unclipped := beyond_the_data(policy))).export(observations := replay.observations(256))
         actor.check(unclipped, observations)
-        return unclipped, "lifted from its graph"
+        return unclipped, "converted from its ONNX graph"
     except Exception as error:  # whatever another tool's graph holds, it can still be imitated
         student, distance = _distilled(policy, replay, hidden_size)
         return student, f"distilled to within {distance:.2g} of the action range, because {first_line(error)}"

@@ -96,7 +96,7 @@ def _require_unique_ids(table: Table, found: Cut) -> None:
     """Copies of an environment that each count from 0 give two episodes one id, and their rewards would be added up."""
     fix = "Name a column with --column step=NAME or --column environment=NAME, or give each episode its own id."
     for name in filter(_STEP_OR_COPY.fullmatch, table.unread):
-        raise BadInput(f"it is not plain whether episodes share an id, and differ in {name}. {fix}")
+        raise BadInput(f"spar cannot tell whether episodes share an id, and differ in {name}. {fix}")
     if len(np.unique(found.columns["episode_id"][found.starts])) < len(found.starts):
         raise BadInput(f"several episodes share an id, so their steps may be mixed. {fix}")
 

@@ -83,7 +83,7 @@ class Evaluation:
             stage = Stage.INCONCLUSIVE if isinstance(error, SimulatorFault) else Stage.REFUSED
             commit(self._workspace, trials.GiveUp(version.number, stage, str(error)))
         except Exception as error:  # or the controller would die of this candidate at every start
-            log.exception("Examining version %d failed", version.number)
+            log.exception("Evaluating version %d failed", version.number)
             commit(self._workspace, trials.GiveUp(version.number, Stage.INCONCLUSIVE, first_line(error)))
 
     def _require_still_open(self) -> None:

@@ -46,7 +46,7 @@ def _wait_for_verdict(service: AnyService, number: int) -> dict[str, Any]:
     from spar.controller.operator import status
     from spar.controller.operator.service import Service
 
-    with terminal.progress(f"Examining version {number}", "episodes of evidence") as advance:
+    with terminal.progress(f"Evaluating version {number}", "episodes of evidence") as advance:
 
         def decided() -> bool:
             advance((version := service.version(number))["episodes"])

@@ -62,7 +62,7 @@ def backup(
     folder: Dir = HERE,
     as_json: Json = False,
 ) -> None:
-    """Write the ledger, the policies, the settings and the trainer's state to one file, while all runs."""
+    """Write the ledger, the policies, the settings and the trainer's state to one file, while spar runs."""
     from spar.controller.workspace.backup import back_up
 
     state = back_up(workspace_in(folder), file, experience)

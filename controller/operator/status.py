@@ -84,7 +84,7 @@ def watching(report: dict[str, Any]) -> str:
     if "controller" not in report["running"]:
         return "not watched: no controller is running"
     if not monitor or monitor["mean"] is None:
-        return "no whole episode yet"
+        return "no complete episode yet"
     seen = f"{monitor['episodes']:,} episodes, lately averaging {number(monitor['mean'])}"
     if monitor["level"] is None:
         return f"{seen}; held to no level, as it was never calibrated"
@@ -150,7 +150,7 @@ def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None
                 "Calibration ran out of time before its bounds were tight. A longer one would likely lower the floor."
             )
     if gate.delta > risk.budget(state.head, gate):
-        warnings.append(f"gate.delta is {gate.delta:g}, but a budget that has been spent on cannot be raised.")
+        warnings.append(f"gate.delta is {gate.delta:g}, but it cannot be raised once risk has been spent.")
     for version in state.candidates:
         if version.state is Stage.CERTIFYING and version.traits.serves:
             warnings.append(f"Version {version.number} is a canary: it serves some episodes, and is not certified.")

@@ -61,7 +61,7 @@ def restore(path: Path, folder: Path) -> Workspace:
             with tarfile.open(path) as archive:
                 archive.extractall(draft, filter="data")
         except (tarfile.TarError, EOFError) as error:
-            raise BadInput(f"{path} is not a whole backup: {first_line(error).rstrip(':')}") from None
+            raise BadInput(f"{path} is an incomplete backup: {first_line(error).rstrip(':')}") from None
         if not ((draft / LEDGER_FILE).is_file() and (draft / SETTINGS_FILE).is_file()):
             raise BadInput(f"{path} is not a backup of a workspace.")
         if (folder / SETTINGS_FILE).exists():
@@ -72,7 +72,7 @@ def restore(path: Path, folder: Path) -> Workspace:
             last = ledger.verify()
             for version in ledger.state().versions.values():
                 if workspace.policies.bundle(version.digest) is None:
-                    raise BadInput(f"{path} is not a whole backup: version {version.number} is missing or damaged.")
+                    raise BadInput(f"{path} is an incomplete backup: version {version.number} is missing or damaged.")
             reason = (
                 f"From a backup that ends at {last['time'][:19]} UTC. Later rollbacks and revocations are not in it."
             )

@@ -80,7 +80,7 @@ class Table:
         if self.decimal_comma and (commas := [cell for cell in cells if "," in cell]):
             if any("." in cell for cell in cells) or all(_THOUSANDS_OR_DECIMAL.fullmatch(c.strip()) for c in commas):
                 raise BadInput(
-                    f"{self.path}: it is not plain what the comma in {name} {commas[0]!r} means. Write 1234.5."
+                    f"{self.path}: spar cannot tell what the comma in {name} {commas[0]!r} means. Write 1234.5."
                 )
             cells = [cell.replace(",", ".") for cell in cells]
         try:

@@ -97,4 +97,4 @@ if __name__ == "__main__":
     try:
         compact(Path(sys.argv[1]))
     except OSError as error:
-        sys.exit(f"Experience is not made Parquet for now: {error}")
+        sys.exit(f"Experience could not be compacted to Parquet: {error}")

@@ -55,7 +55,7 @@ def shipping(store: Store, outbox: Path) -> AbstractContextManager[None]:
             failing = False
         except (Unavailable, OSError) as error:
             if not failing:
-                log.warning("Experience waits on this machine: %s", error)
+                log.warning("Experience cannot be uploaded, and is kept here: %s", error)
             failing = True
 
     return repeating(ship, _SHIP_SECONDS, _LAST_SHIPMENT_SECONDS)

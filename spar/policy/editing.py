@@ -14,6 +14,11 @@ def opset_of(model: onnx.ModelProto) -> int:
     return max((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), default=0)
 
 
+def editable(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The nodes that spar adds need opset 9."""
+    return model if opset_of(model) >= 9 else onnx.version_converter.convert_version(model, 9)
+
+
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 

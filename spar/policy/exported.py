@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from spar.errors import BadInput
 from spar.policy.actions import action_space
-from spar.policy.editing import Builder, opset_of
+from spar.policy.editing import Builder, editable
 from spar.policy.sampling import bodies, draws_random_numbers
 from spar.policy.spec import Policy, Spec
 from spar.system.files import write_durably
@@ -19,7 +19,6 @@ from spar.system.files import write_durably
 EXPORTED, CERTIFIED = "policy.onnx", "certified.onnx"
 """In an exported folder: the graph to run, and the bytes that the digest covers."""
 MASK = "action_mask"
-_OLDEST_OPSET = 9
 
 
 def save_exported(policy: Policy, folder: Path) -> None:
@@ -61,9 +60,7 @@ def needs_export(policy: Policy) -> bool:
 
 def exported(policy: Policy) -> onnx.ModelProto:
     """Its outputs are the action without exploration, and any recurrent state. Where spar would refuse, it raises."""
-    spec, model = policy.spec, onnx.load_from_string(policy.graph)
-    if opset_of(model) < _OLDEST_OPSET:
-        model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    spec, model = policy.spec, editable(onnx.load_from_string(policy.graph))
     graph = model.graph
     ports = {port.name: port for port in graph.output}
     actions, dtype = action_space(spec.spaces, spec.output_kind), _output_type(model, spec.output)

@@ -75,7 +75,7 @@ def _mask(session: Session, output: str, used: set[str], settings: PolicySetting
 def _unclear(what: str, *choices: abc.Mapping[str, object], usual: bool = False) -> BadInput:
     """An error that lists the settings to choose from. All are commented out, except the first if it is `usual`."""
     error = BadInput(
-        f"it is not plain {what}. Say so in spar.toml, which `spar init` reads if it is there and "
+        f"spar cannot tell {what}. Say so in spar.toml, which `spar init` reads if it is there and "
         f"`spar certify` takes with --settings. Keep one of these choices, without a # before it:"
     )
     error.add_note("[policy]")

@@ -14,10 +14,8 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto
 
-from spar.policy.editing import Builder, attributes_of, opset_of
+from spar.policy.editing import Builder, attributes_of, editable
 from spar.policy.noise import KEYS, KEYS_PER_ROW, PRIME
-
-_OLDEST_OPSET = 9
 
 
 def draws_random_numbers(node: onnx.NodeProto) -> bool:
@@ -31,10 +29,7 @@ def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 def with_keyed_randomness(model: onnx.ModelProto) -> onnx.ModelProto:
     """The same distribution of outputs, as a function of the inputs and of `KEYS`."""
-    model = onnx.inliner.inline_local_functions(model)
-    if opset_of(model) < _OLDEST_OPSET:
-        model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-    model = onnx.shape_inference.infer_shapes(model)
+    model = onnx.shape_inference.infer_shapes(editable(onnx.inliner.inline_local_functions(model)))
     model.graph.input.append(onnx.helper.make_tensor_value_info(KEYS, TensorProto.INT64, [None, KEYS_PER_ROW]))
     _rewrite(model.graph, {}, [], count())
     return model

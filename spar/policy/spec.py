@@ -159,7 +159,7 @@ class PolicyStore:
             if (policy := self.bundle(digest)) is None:
                 raise
             if (self._folder / digest / "policy.json").exists():
-                log.warning("%s Its spare copy takes its place.", error)
+                log.warning("%s It is restored from its bundle.", error)
             with suppress(OSError):
                 policy.save(self._folder / digest)
             return policy

@@ -273,7 +273,7 @@ def test_a_table_s_columns_reach_the_inputs_of_the_same_names(tmp_path):
         )
 
     assert verdict("visits,age").returncode == verdict("age,visits").returncode == 0
-    assert "not plain which of the columns n, years" in verdict("n,years").stderr
+    assert "cannot tell which of the columns n, years" in verdict("n,years").stderr
     assert verdict("n,years", policy={"inputs": ["visits", "age"]}).returncode == 0
 
 

@@ -29,7 +29,7 @@ class CQL(Objective):
     def __init__(self, actor: Actor, config: Config) -> None:
         super().__init__(actor, config)
         if "gaussian" not in actor.space.explorations:
-            raise BadInput("The preset gcql needs continuous actions.")
+            raise BadInput("The presets gcql and rlpd need continuous actions.")
         actions, features = actor.layers[-1].weight.shape
         self.log_sigma = nn.Linear(features, actions, device=actor.device)
         nn.init.zeros_(self.log_sigma.weight)

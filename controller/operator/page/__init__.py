@@ -72,7 +72,7 @@ def _headline(overview: dict[str, Any]) -> tuple[str, str]:
     if waiting:
         return "wary", f"No alarm. Version {waiting[-1]} is waiting for your approval."
     if overview["warnings"]:
-        return "wary", "No alarm now, but there is something to read."
+        return "wary", "No alarm, but there are warnings."
     return "good", "No alarm, and nothing needs you."
 
 

@@ -1,14 +1,15 @@
 """Action spaces. Each kind is one class, which owns its validation, exploration, propensities and encoding."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
-from spar.policy.actions import continuous, discrete
 from spar.policy.actions.base import ActionSpace
 from spar.policy.spec import Spaces
 
-KINDS: tuple[type[ActionSpace], ...] = (discrete.Indexed, discrete.Discrete, continuous.Continuous)
+_NAMES = "discrete:Indexed", "discrete:Discrete", "continuous:Continuous"
+KINDS: list[type[ActionSpace]] = [resolve_name(f"{__name__}.{name}") for name in _NAMES]
 """Wherever several would fit, the first one counts."""
 
 

@@ -114,12 +114,12 @@ NORMALISER = ("Sub", [5, -100, 0]), ("Div", [2, 30, 0.01])
 @pytest.mark.parametrize(
     ("steps", "how"),
     [
-        ([("MatMul", WEIGHT), ("Add", [1, 2]), ("LeakyRelu",), ("MatMul", np.eye(2)), ("Min", 2.4)], "lifted"),
-        ([("Clip", -1, 1), ("Gemm", WEIGHT), ("Elu",), ("Softplus",), ("Mul", 3)], "lifted"),
+        ([("MatMul", WEIGHT), ("Add", [1, 2]), ("LeakyRelu",), ("MatMul", np.eye(2)), ("Min", 2.4)], "converted"),
+        ([("Clip", -1, 1), ("Gemm", WEIGHT), ("Elu",), ("Softplus",), ("Mul", 3)], "converted"),
         ([("MatMul", WEIGHT), ("Sin",), ("Add", [1, 2.2])], "distilled"),
     ],
 )
-def test_a_policy_is_lifted_or_else_distilled_and_acts_the_same(replay, monkeypatch, steps, how):
+def test_a_policy_is_converted_or_else_distilled_and_acts_the_same(replay, monkeypatch, steps, how):
     monkeypatch.setattr(warm_start, "DISTILLATION_UPDATES", 1500)
     theirs = policy_of(tasks.chain(*NORMALISER, *steps, shape=(3,)), SPACES, exploration="gaussian")
     ours, account = warm_start.warm_start(theirs, replay, 32)
@@ -127,7 +127,7 @@ def test_a_policy_is_lifted_or_else_distilled_and_acts_the_same(replay, monkeypa
     assert ours.spec.exploration_scale == 0.1
     expected = Runner(theirs).distribution(OBSERVATIONS)[0].mode()
     actions = Actor(ours)(torch.from_numpy(OBSERVATIONS)).detach().numpy()
-    assert np.abs(actions - expected).mean() < (1e-6 if how == "lifted" else 0.02)
+    assert np.abs(actions - expected).mean() < (1e-6 if how == "converted" else 0.02)
 
 
 def test_adam_takes_the_steps_that_torchs_takes():

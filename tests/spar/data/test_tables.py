@@ -38,7 +38,7 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
         ("return\n1\nfell\n", "row 2 is 'fell'"),
         ("seed,return\n1,2\nAverage,2\n", "marked 'Average'"),
         ("return\n1,5\n", "2 cells"),
-        ("seed;return\n1;1,234\n", "not plain what the comma"),
+        ("seed;return\n1;1,234\n", "cannot tell what the comma"),
     ],
 )
 def test_an_ambiguous_or_faulty_table_names_the_cause(tmp_path, text, message):

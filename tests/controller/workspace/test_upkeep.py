@@ -1,3 +1,4 @@
+import shutil
 import time
 
 import numpy as np
@@ -71,7 +72,7 @@ def test_retention_deletes_old_experience_but_none_that_an_open_trial_needs(tmp_
 
 @pytest.mark.usefixtures("database")
 @pytest.mark.parametrize(
-    "archive", sorted((rig.ROOT / "tests" / "stored").glob("*.tar.xz")), ids=lambda path: path.name
+    "archive", sorted((rig.ROOT / "tests" / "stored").glob("format-*.tar.xz")), ids=lambda path: path.name
 )
 def test_a_workspace_of_each_released_format_opens_whole(archive, tmp_path):
     """Each holds a first policy, a deployed one that the trainer made, a token and three episodes. Never remake one."""
@@ -79,9 +80,16 @@ def test_a_workspace_of_each_released_format_opens_whole(archive, tmp_path):
     state = workspace.ledger.state()
     assert (state.incumbent.verdict, state.incumbent.origin, list(state.tokens)) == ("pass", "trainer", ["robot"])
     assert list(map(len, episodes(workspace))) == [10] * 3
+    trial = workspace.ledger.trial(state.incumbent.trial)
+    assert workspace.ledger.episodes_drawn(trial.number) == trial.result.episodes
     assert checkpoints.read(workspace.checkpoint)[0].updates > 0
     rig.spar("export", "--dir", tmp_path, "--out", tmp_path / "exported")
     assert rig.spar("verify", tmp_path / "exported").returncode == 0
     with rig.served(workspace) as client:
         client.headers["authorization"] = "Bearer secret-of-robot"
         assert rig.play(client, tasks.Copy(), 0)[0]["version"] == state.head.incumbent
+
+
+def test_a_folder_that_the_first_release_exported_verifies(tmp_path):
+    shutil.unpack_archive(rig.ROOT / "tests" / "stored" / "export-1.tar.xz", tmp_path, filter="data")
+    assert rig.spar("verify", tmp_path / "version-2", "--json").json["verdict"] == "pass"

@@ -181,6 +181,25 @@ def test_a_reader_follows_a_segment_into_parquet_that_pandas_opens(tmp_path, wri
     assert pd.read_parquet(tmp_path)["step"].tolist() == [0, 1, 2]
 
 
+def test_a_damaged_frame_costs_its_own_episode_and_no_other(tmp_path, writer, caplog):
+    for name, reward in (("a", 1.0), ("b", 2.0), ("c", 3.0)):
+        step(writer, name, 0)
+        step(writer, name, 1, reward, end="terminated")
+    (segment := next(tmp_path.glob("*.log"))).write_bytes(segment.read_bytes().replace(b'reward":2.0', b'reward":9.0'))
+    time.sleep(0.6)
+    episodes = list(reader(tmp_path, timeout=0.5).poll())
+    assert [(e.id, e.rewards.item()) for e in episodes if e.complete] == [("a", 1), ("c", 3)]
+    assert (len(episodes), "is damaged" in caplog.text) == (3, True)
+
+
+def test_an_open_segment_of_the_first_format_is_read_and_compacted(tmp_path):
+    head = b'{"arrays":{},"time":1.0,"episode_id":["a"],"step":0,"version":1,"end":"fault"}'
+    (tmp_path / "_1000000000-7.v1.log").write_bytes(len(head).to_bytes(4, "little") + bytes(4) + head)
+    assert [episode.faulted for episode in reader(tmp_path).poll()] == [True]
+    compact(tmp_path)
+    assert pd.read_parquet(tmp_path / "1000000000-7.v1.parquet")["episode_id"].tolist() == ["a"]
+
+
 def test_many_records_read_the_same_from_parquet(tmp_path, writer):
     rng, names = np.random.default_rng(0), list(map(str, range(300)))
     for number in range(40):
