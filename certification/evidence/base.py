@@ -39,7 +39,7 @@ class EvidenceSource(ABC):
 
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
         """Compare a candidate with the incumbent, at no risk."""
-        yield
+        yield from ()
         return claim, None
 
     def check(self, policy: Policy) -> Iterable[object]:
