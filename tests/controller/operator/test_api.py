@@ -10,6 +10,7 @@ from fastapi.testclient import TestClient
 
 from spar.controller import actions
 from spar.controller.operator import api
+from spar.controller.rules.tokens import RevokeToken
 from spar.errors import BadInput
 from spar.ledger.access import ACTING, OPERATING, listen
 from spar.workspace import Workspace
@@ -52,7 +53,7 @@ def test_roles_and_the_actor_in_the_log(workspace, http):
     assert list(workspace.ledger.events())[-1]["actor"] == "token:a-operator"
     assert "secret-of" not in json.dumps(list(workspace.ledger.events()))
     for name in ("a-operator", "a-viewer"):
-        actions.commit(workspace, tokens.RevokeToken(name))
+        actions.commit(workspace, RevokeToken(name))
     assert {http.post("/v1/rollback", headers=headers).status_code for headers in (None, tokens["operator"])} == {401}
 
 
