@@ -77,6 +77,11 @@ class SettingsFile:
         limits, floor = settings.task.return_range, settings.gate.floor
         if not content.strip():
             raise BadInput(f"{self._path} is empty.")
+        guards = [(own.requirements, own.promotion.approvers, own.promotion.approval) for own in (settings, before)]
+        if self.content.startswith(content) and guards[0] != guards[1]:
+            raise BadInput(
+                f"{self._path} looks cut short, and drops a safeguard. If you mean that, add a comment to it."
+            )
         if limits is None and (before.task.return_range or floor is not None):
             raise BadInput(f"{self._path} lacks task.return_range.")
         if limits and floor is not None and floor >= limits[1]:

@@ -1,7 +1,6 @@
 """Evidence from users' tables: returns, or logged steps."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -23,7 +22,6 @@ from spar.policy.spec import Spec
 from spar.task import Requirements, Terms
 
 log = logging.getLogger(__name__)
-_STEP_OR_COPY = re.compile(r"t|(worker|actor|rank|robot|env)(_?(id|idx|index|num))?", re.IGNORECASE)
 RETURN_NAMES = {"return": ("returns", "episode_return", "r")}
 """Other names for the column of returns. Stable-Baselines3's monitor.csv uses `r`."""
 
@@ -94,9 +92,17 @@ def _episodes_in(table: Table, horizon: int | None) -> Cut:
 
 def _require_unique_ids(table: Table, found: Cut) -> None:
     """Copies of an environment that each count from 0 give two episodes one id, and their rewards would be added up."""
-    fix = "Name a column with --column step=NAME or --column environment=NAME, or give each episode its own id."
-    for name in filter(_STEP_OR_COPY.fullmatch, table.unread):
-        raise BadInput(f"spar cannot tell whether episodes share an id, and differ in {name}. {fix}")
+    fix = "Name the copy's column with --column environment=NAME, or the step's with --column step=NAME."
+    lengths = found.stops - found.starts
+    for name, cells in table.unread.items() if not table.columns.keys() & {*FLAGS} else ():
+        # A copy's number, like a step's, has few values, and changes within most ids.
+        values, codes = np.unique(list(map(str, cells())), return_inverse=True)
+        changes = np.cumsum(np.diff(codes[found.columns["row"]], prepend=-1) != 0)
+        if (
+            len(values) <= lengths.max()
+            and np.mean((changes[found.stops - 1] > changes[found.starts])[lengths > 1]) > 0.5
+        ):
+            raise BadInput(f"spar cannot tell whether episodes share an id, and differ in {name}. {fix}")
     if len(np.unique(found.columns["episode_id"][found.starts])) < len(found.starts):
         raise BadInput(f"several episodes share an id, so their steps may be mixed. {fix}")
 

@@ -18,7 +18,7 @@ logging.getLogger("httpx").setLevel(logging.WARNING)  # it would log each URL, a
 
 def request(method: str, url: str, headers: dict[str, str], body: bytes | None, seconds: float) -> httpx.Response:
     """It follows no redirect and uses no proxy, so what it sends goes nowhere else. Errors name only the host."""
-    host, trusted = urlsplit(url).hostname, ssl.create_default_context()  # the system's certificates
+    host, trusted = urlsplit(url).netloc.rpartition("@")[2], ssl.create_default_context()  # the system's certificates
     try:
         return httpx.request(
             method, url, headers=headers, content=body, timeout=seconds, verify=trusted, trust_env=False

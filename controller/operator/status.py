@@ -86,6 +86,7 @@ def watching(report: dict[str, Any]) -> str:
     if not monitor or monitor["mean"] is None:
         return "no complete episode yet"
     seen = f"{monitor['episodes']:,} episodes, lately averaging {number(monitor['mean'])}"
+    seen += " where their rewards are known" * bool(monitor["missing_rewards"])
     if monitor["level"] is None:
         return f"{seen}; held to no level, as it was never calibrated"
     return f"{seen}; held to {number(monitor['level'])}, and {monitor['suspicion']:.0%} of the way to an alarm"

@@ -156,5 +156,5 @@ def _require_in_order(columns: Columns, stops: Array) -> None:
     for row in columns["row"][backwards][:1]:
         raise BadInput(
             f"the step in row {row + 1} does not follow the one before in its episode. Sort the rows, drop repeated "
-            "ones, and give each episode its own episode_id."
+            "ones, and give each episode its own episode_id or name its copy with --column environment=NAME."
         )

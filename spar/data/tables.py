@@ -3,9 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ class Table:
     columns: dict[str, dict[str, Cells]]
     """For each role, the file's own columns that fill it."""
     decimal_comma: bool = False
-    unread: tuple[str, ...] = ()
+    unread: Mapping[str, Callable[[], Cells]] = field(default_factory=dict)
     """The file's other columns."""
 
     def __len__(self) -> int:
@@ -234,12 +235,14 @@ def _read_typed(path: Path, wanted: _Wanted) -> Table:
 
     places = wanted.places(header)
     columns = {role: {header[at]: cells(at) for at in own} for role, own in places.items()}
-    return Table(path, columns, unread=_unread(header, places))
+    return Table(path, columns, unread=_unread(header, places, cells))
 
 
-def _unread(header: list[str], places: dict[str, list[int]]) -> tuple[str, ...]:
+def _unread(
+    header: list[str], places: dict[str, list[int]], cells: Callable[[int], Cells]
+) -> dict[str, Callable[[], Cells]]:
     read = {at for own in places.values() for at in own}
-    return tuple(name.strip() for at, name in enumerate(header) if at not in read and name.strip())
+    return {name.strip(): partial(cells, at) for at, name in enumerate(header) if at not in read and name.strip()}
 
 
 def _without_blanks(rows: list[list[str]], width: int) -> list[list[str]]:
@@ -273,4 +276,5 @@ def _read_csv(path: Path, wanted: _Wanted) -> Table:
     columns: dict[str, dict[str, Cells]] = {
         role: {header[at].strip(): [row[at] for row in rows] for at in own} for role, own in places.items()
     }
-    return Table(path, columns, delimiter != ",", _unread(header, places))
+    unread = _unread(header, places, lambda at: ["".join(row[at : at + 1]) for row in rows])
+    return Table(path, columns, delimiter != ",", unread)

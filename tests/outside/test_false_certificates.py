@@ -286,7 +286,7 @@ def test_episodes_under_one_id_in_a_log_are_not_added_up(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "cells", "role"),
-    [("t", [0, 0, 1, 1], None), ("worker", [0, 1, 0, 1], "environment"), ("done", [0, 0, 1, 1], None)],
+    [("t", [0, 0, 1, 1], None), ("machine", ["a", "b", "a", "b"], "environment"), ("done", [0, 0, 1, 1], None)],
 )
 def test_copies_that_count_their_episodes_alike_are_not_merged(tmp_path, name, cells, role):
     columns = {"episode_id": np.arange(1200) // 4, "observation": [1] * 1200, "action": [1] * 1200, name: cells * 300}

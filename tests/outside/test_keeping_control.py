@@ -143,6 +143,15 @@ def test_a_pass_outlives_a_half_written_settings_file(tmp_path, written):
     assert workspace.ledger.state().head.trials == 1
 
 
+def test_a_file_that_is_cut_short_at_a_line_drops_no_safeguard(workspace):
+    start = "[task]\nreturn_range = [0, 10]\n"
+    (file := workspace.folder / "spar.toml").write_text(start + "[promotion]\napprovers = 2\n")
+    for text, warned in ((None, False), (start, True), (start + "# One approver will do.\n", False)):
+        if text:
+            file.write_text(text)
+        assert ("cut short" in str(rig.spar("status", "--json", "--dir", workspace.folder).json["warnings"])) == warned
+
+
 def test_an_edit_shows_in_the_api_as_it_does_in_the_command(workspace):
     with rig.controlling(workspace.folder) as (_, url), http_to(url) as http:
         http.get("/v1/status")
