@@ -200,17 +200,17 @@ def test_a_live_return_under_the_minimum_stops_promotion_until_it_is_dismissed(w
 
 
 def test_a_fault_in_a_state_that_the_log_rarely_reaches_takes_back_the_rewards_before_it(tmp_path):
-    # Every first step earns 1. Action 1 leads to a state in which the candidate, which always takes it, gives NaN.
+    # Every first step earns 1. Action 1 at the second, which the candidate prefers, leads to a state with NaN.
     model = tasks.linear([[1, 1]], [0, 1], output="logits", then=["Sqrt"])
-    first = np.arange(2000) % 50 == 49
+    rare, either, zeros = np.arange(2000) % 50 == 49, np.arange(2000) % 2, np.zeros(2000)
     columns = {
-        "episode_id": np.repeat(np.arange(2000), 2),
-        "observation": np.column_stack([np.zeros(2000), -5 * first]).ravel(),
-        "action": np.column_stack([first, np.arange(2000) % 3 > 0]).astype(int).ravel(),
-        "reward": [1, 0] * 2000,
-        "probability": np.column_stack([np.where(first, 0.02, 0.98), np.where(np.arange(2000) % 3, 2, 1) / 3]).ravel(),
+        "episode_id": np.repeat(np.arange(2000), 3),
+        "observation": np.column_stack([zeros, zeros, -5 * rare]).ravel(),
+        "action": np.column_stack([either, rare, np.arange(2000) // 2 % 2]).astype(int).ravel(),
+        "reward": [1, 0, 0] * 2000,
+        "probability": np.column_stack([zeros + 0.5, np.where(rare, 0.02, 0.98), zeros + 0.5]).ravel(),
     }
-    options = "--logs", table(tmp_path / "log.csv", **columns), "--horizon", 2, "--reward-range", 0, 1
+    options = "--logs", table(tmp_path / "log.csv", **columns), "--horizon", 3, "--reward-range", 0, 1
     certificate = certify(tmp_path, model, *options, "--exploration", "epsilon_greedy:0.3", floor=0.3, limits=(0, 2))
     assert certificate.returncode in (1, 3)
     assert certificate.json["mean"] <= 0.15 + 0.01
