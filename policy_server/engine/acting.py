@@ -31,6 +31,7 @@ from spar.policy_server.engine.steps import (
     Counts,
     Invalid,
     Rejection,
+    Row,
     Step,
     TryAgain,
 )
@@ -46,13 +47,15 @@ class _Group:
     version: int
     runner: Runner
     positions: Sequence[int]
-    rows: Sequence[Step]
+    rows: Sequence[Row]
     ids: Sequence[str]
     admitted: Sequence[Admitted]
     observations: Array
     masks: Array | None
     mask_hashes: Sequence[int]
     states: Array | None = None
+    sent: Sequence[tuple[Any, ...]] = ()
+    """The columns of `rows`, if they are at hand."""
 
     def take(self, which: list[int], version: int | None = None, runner: Runner | None = None) -> "_Group":
         columns = (self.positions, self.rows, self.ids, self.admitted, self.observations, self.masks, self.mask_hashes)
@@ -84,13 +87,13 @@ class Acting:
     ) -> None:
         self._deployment, self._episodes, self._experience, self._counts = deployment, episodes, experience, counts
         self._cache, self.routing = StateCache(), Routing(deployment)
-        self._names = map(f"{secrets.token_hex(8)}-{{:x}}".format, count())
+        self._names = map(f"{secrets.token_hex(8)}-%x".__mod__, count())
         self._lock = threading.Lock()  # a canary's batches are committed from a thread of their own
 
-    def admit(self, requests: list[list[Step]]) -> list[Batch]:
+    def admit(self, requests: list[list[Row]]) -> list[Batch]:
         """Admits all requests or none, leaving no trace of a rejection. Requests for a canary get a separate batch."""
         rows = requests[0] if len(requests) == 1 else [row for own in requests for row in own]
-        given, sent_ids, steps, rewards, sent_versions, _, allowed, _ = zip(*rows, strict=True)
+        given, sent_ids, steps, rewards, sent_versions, _, allowed, _ = sent = tuple(zip(*rows, strict=True))
         routing = self.routing.refreshed()
         incumbent = routing.view.incumbent
         observations, masks = observations_for(incumbent.runner, given), masks_for(incumbent.runner, allowed, given)
@@ -104,7 +107,7 @@ class Acting:
                 asked = zip(ids, steps, rewards, sent_versions, _hashes(observations), mask_hashes, strict=True)
                 admitted = self._episodes.admit(asked, incumbent.version, routing.choose, before)
                 columns = rows, ids, admitted, observations, masks, mask_hashes
-                everything = _Group(incumbent.version, incumbent.runner, range(len(rows)), *columns)
+                everything = _Group(incumbent.version, incumbent.runner, range(len(rows)), *columns, None, sent)
                 batch = Batch(list(range(len(requests))), spans, [everything], before)
                 batches = [batch] if len(routing.chosen) == 1 else self._by_version(batch, everything)
                 for group in (group for batch in batches for group in batch.groups if group.runner.spec.states):
@@ -149,7 +152,9 @@ class Acting:
                     group := everything.take(which, version, runner := self.routing.chosen[version].runner)
                 )
                 if runner.dtype != everything.runner.dtype:  # it must see what was sent, and not that rounded
-                    group.observations = observations_for(runner, [row.observation for row in group.rows], cast=False)
+                    group.observations = observations_for(
+                        runner, [Step(*row).observation for row in group.rows], cast=False
+                    )
         return [own for own in batches if own.requests]
 
     def _states(self, group: _Group) -> Array:
@@ -157,9 +162,9 @@ class Acting:
             raise Invalid("A recurrent policy takes one step of an episode at a time.")
         states: list[Array] = []
         try:
-            for row, (seed, step, version, _) in zip(group.rows, group.admitted, strict=True):
+            for sent, (seed, step, version, _) in zip(map(Step._make, group.rows), group.admitted, strict=True):
                 states.append(
-                    self._cache.state(seed, step, version, group.runner.graph.state_size, row.state, row.version)
+                    self._cache.state(seed, step, version, group.runner.graph.state_size, sent.state, sent.version)
                 )
         except Rejection as rejection:
             rejection.row = group.positions[len(states)]
@@ -216,7 +221,9 @@ class Acting:
         self._counts[FAULTS] += len(group.ids)
         _, _, _, rewards, _, contexts, *_ = zip(*group.rows, strict=True)
         sent = {"episode_id": group.ids, "previous_reward": rewards, "context": contexts}
-        self._log(step=[step for _, step, _, _ in group.admitted], version=group.version, end="fault", **sent)
+        steps = [step for _, step, _, _ in group.admitted]
+        if not self._experience.append(step=steps, version=group.version, end="fault", **sent):
+            self._counts[LOST] += len(steps)
 
     def _commit(self, group: _Group, result: _Actions) -> list[Answer]:
         runner, ids, (actions, log_probs, states, _) = group.runner, group.ids, result
@@ -224,7 +231,7 @@ class Acting:
         if group.states is not None:
             for seed, step, before, after in zip(seeds, steps, group.states, states, strict=True):
                 self._cache.keep(seed, CachedState(step, group.version, before.copy(), after.copy()))
-        _, sent_ids, sent_steps, rewards, _, contexts, *_ = zip(*group.rows, strict=True)
+        _, sent_ids, sent_steps, rewards, _, contexts, *_ = group.sent or zip(*group.rows, strict=True)
         columns: dict[str, Any] = {
             "episode_id": ids,
             "step": steps,
@@ -241,17 +248,12 @@ class Acting:
         if True in retries:
             new = [row for row, retry in enumerate(retries) if not retry]
             columns = {name: _take(column, new) for name, column in columns.items()}
-        if columns["episode_id"]:
-            self._log(version=group.version, **columns)
+        if columns["episode_id"] and not self._experience.append(version=group.version, **columns):
+            self._counts[LOST] += len(columns["episode_id"])
         self._counts[INFERENCES] += 1
         self._counts[ACTIONS] += len(ids)
         following: Any = repeat(None) if group.states is None else states.tolist()
-        answers = zip(actions.tolist(), versions, ids, steps, log_probs, following, strict=False)
-        return list(map(tuple.__new__, repeat(Answer), answers))
-
-    def _log(self, **columns: Any) -> None:
-        if not self._experience.append(**columns):
-            self._counts[LOST] += len(columns["episode_id"])
+        return list(zip(actions.tolist(), versions, ids, steps, log_probs, following, strict=False))
 
 
 def _fault(version: int, row: int) -> Rejection:

@@ -23,19 +23,16 @@ class Step(NamedTuple):
     state: Any = None
 
 
-class Answer(NamedTuple):
-    action: Any
-    version: int
-    episode_id: str
-    step: int
-    log_prob: float | None
-    state: list[float] | None
+Row = tuple[Any, ...]
+"""A `Step`, or its fields as a plain tuple, which is quicker to make."""
+Answer = tuple[Any, int, str, int, float | None, list[float] | None]
+"""The action, version, episode id, step, log-propensity and recurrent state."""
 
 
-def steps_of(**columns: Iterable[Any] | None) -> list[Step]:
-    """Builds steps from a column for each field. It bypasses `Step`'s constructor, which is slow."""
+def steps_of(**columns: Iterable[Any] | None) -> list[Row]:
+    """Many steps, from a column for each field."""
     ordered = [repeat(None) if (column := columns.get(name)) is None else column for name in Step._fields]
-    return list(map(tuple.__new__, repeat(Step), zip(*ordered, strict=False)))
+    return list(zip(*ordered, strict=False))
 
 
 class Rejection(Exception):

@@ -11,7 +11,7 @@ from spar.policy_server import shared_memory
 from spar.policy_server.engine.acting import Acting
 from spar.policy_server.engine.episode_table import EpisodeTable
 from spar.policy_server.engine.rewards import Rewards
-from spar.policy_server.engine.steps import LOST, Rejection, Step, steps_of
+from spar.policy_server.engine.steps import LOST, Rejection, steps_of
 from spar.policy_server.follower import Follower
 from spar.policy_server.http import inference_protocol, metrics
 from spar.policy_server.http.batching import Batcher
@@ -58,7 +58,8 @@ def create_app(
     @router.post("/v1/act", Action)
     async def act(request: Act) -> dict[str, Any]:
         """The action for an observation."""
-        ((action, version, name, step, log_prob, state),) = await batcher.answer([Step(**vars(request))])
+        asked = tuple(vars(request).values())  # the fields of a `Step`, in their order
+        ((action, version, name, step, log_prob, state),) = await batcher.answer([asked])
         reply = {"action": action, "version": version, "episode_id": name, "step": step, "log_prob": log_prob}
         return reply if state is None else reply | {"state": state}
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from spar.policy_server.engine.acting import Acting, Batch, Result
 from spar.policy_server.engine.deployment import Deployment
-from spar.policy_server.engine.steps import Answer, Rejection, Step, TryAgain
+from spar.policy_server.engine.steps import Answer, Rejection, Row, TryAgain
 from spar.policy_server.http.messages import MAX_ROWS
 
 MAX_WAITING_ROWS = 4 * MAX_ROWS
@@ -29,7 +29,7 @@ class _Deferred(NamedTuple):
 
 
 _Outcome = Result | _Deferred
-_Waiting = tuple[list[Step], "asyncio.Future[list[Answer]]", float]
+_Waiting = tuple[list[Row], "asyncio.Future[list[Answer]]", float]
 
 
 class Batcher:
@@ -40,7 +40,7 @@ class Batcher:
         self._scheduled = self._crowded = self._on_thread = False
         self._thread, self._canary_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
-    async def answer(self, rows: list[Step]) -> list[Answer]:
+    async def answer(self, rows: list[Row]) -> list[Answer]:
         loop, first = asyncio.get_running_loop(), not self._scheduled
         if first:
             self._scheduled = True
@@ -97,13 +97,13 @@ class Batcher:
         if self._waiting:
             loop.call_soon(self._next, loop)
 
-    def _timed(self, calls: list[list[Step]], count: int) -> list[_Outcome]:
+    def _timed(self, calls: list[list[Row]], count: int) -> list[_Outcome]:
         began = time.perf_counter()
         results = self._results(calls)
         self._row_seconds = (time.perf_counter() - began) / count
         return results
 
-    def _results(self, calls: list[list[Step]]) -> list[_Outcome]:
+    def _results(self, calls: list[list[Row]]) -> list[_Outcome]:
         """A batch that cannot be admitted is halved, before any policy runs, so a bad request fails only itself."""
         try:
             batches = self._acting.admit(calls)

@@ -15,7 +15,7 @@ from spar.policy.graph import split
 from spar.policy.runner import Runner
 from spar.policy_server.engine.deployment import Deployment, Served
 from spar.policy_server.engine.rewards import Rewards
-from spar.policy_server.engine.steps import MAX_STEP, Answer, NotFound, Rejection, Step
+from spar.policy_server.engine.steps import MAX_STEP, Answer, NotFound, Rejection, Row
 from spar.policy_server.http import tensors
 from spar.policy_server.http.batching import Batcher
 from spar.policy_server.http.messages import MAX_ROWS, HttpError, status_of
@@ -77,8 +77,9 @@ def add_endpoints(
                 raise HttpError(400, f"There is no output {output.name}. There are: {', '.join(types)}.")
         answers = await batcher.answer(_rows(runner, request, echo))
         if (options := request.parameters) and options.sequence_end and (options.episode_id or options.sequence_id):
-            rewards.end(answers[0].episode_id, step=answers[0].step + 1, terminated=options.terminated)
-        head = {"model_name": MODEL, "model_version": str(answers[0].version)}
+            _, _, name, step, *_ = answers[0]
+            rewards.end(name, step=step + 1, terminated=options.terminated)
+        head = {"model_name": MODEL, "model_version": str(answers[0][1])}
         return tensors.reply(head, _outputs(runner, types, answers), request)
 
     @app.get(f"{_MODEL}/ready", responses=_UNKNOWN)
@@ -147,24 +148,24 @@ def _metadata(served: Served) -> dict[str, Any]:
     }
 
 
-def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Step]:
+def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Row]:
     spec, ports = runner.spec, runner.graph.session.inputs
     given: dict[str, Array] = {tensor.name: vars(tensor)["data"] for tensor in request.inputs}
     mask = spec.mask or "action_mask"
-    if given.keys() - {*ports, mask} or not given.keys() >= {*spec.inputs} or len(given) < len(request.inputs):
+    if not {*spec.inputs} <= given.keys() <= {*ports, mask} or len(given) < len(request.inputs):
         raise HttpError(400, f"The model's inputs are {', '.join(ports)}, and it needs {', '.join(spec.inputs)}.")
     parts = [given[name] for name in spec.inputs]
     count = len(parts[0]) if parts[0].ndim else 0
-    if not 0 < count <= MAX_ROWS or any(part.shape[:1] != (count,) for part in (*parts, given.get(mask, parts[0]))):
+    if not 0 < count <= MAX_ROWS or {part.shape[:1] for part in (*parts, given.get(mask, parts[0]))} != {(count,)}:
         raise HttpError(400, f"Every input's first axis must be the same batch, of 1 to {MAX_ROWS:,} rows.")
     observations: Any = parts[0]
-    names = spec.flattened or tuple(dict(spec.spaces.parts))
     if spec.flattened and observations.shape[1:] == spec.spaces.observation_shape:
         parts = split(observations, spec.spaces.in_order(spec.flattened).parts)
     if len(parts) == len(spec.spaces.parts):
+        names = spec.flattened or tuple(dict(spec.spaces.parts))
         observations = [dict(zip(names, row, strict=True)) for row in zip(*parts, strict=True)]
     masks = (given[mask].reshape(count, -1) != 0).tolist() if mask in given else repeat(None)
-    states = _states(runner, given, count) if given.keys() & dict(spec.states) else repeat(None)
+    states = _states(runner, given, count) if spec.states and given.keys() & dict(spec.states) else repeat(None)
 
     options = request.parameters or _NO_PARAMETERS
     name = options.episode_id or (str(options.sequence_id)[:256] if options.sequence_id else None)
@@ -172,7 +173,7 @@ def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Step]:
         raise HttpError(400, "An episode id goes with one row. For batches of episodes, use /v1/act/batch.")
     step = 0 if options.sequence_start else options.step
     return [
-        Step(observation, name, step, options.reward, echo, options.context, allowed, state)
+        (observation, name, step, options.reward, echo, options.context, allowed, state)
         for observation, allowed, state in zip(observations, masks, states, strict=False)
     ]
 

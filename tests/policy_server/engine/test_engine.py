@@ -10,6 +10,7 @@ from spar.policy_server.engine.deployment import Served, View
 from spar.policy_server.engine.episode_table import EpisodeTable
 from spar.policy_server.engine.rewards import Rewards
 from spar.policy_server.engine.steps import ACTIONS, LOST, Conflict, Invalid, Step
+from spar.policy_server.http.messages import Act
 from spar.settings import ServerSettings
 from tests import tasks
 from tests.rig import policy_of
@@ -31,7 +32,7 @@ def test_it_plays_and_logs_an_episode_with_no_server_and_no_ledger(tmp_path):
         ((answer,),) = acting.answer(*acting.admit([[Step(episode_id="a", **fields)]]))
         return answer
 
-    assert (act(observation=[1]).action, act(observation=[-1], reward=2).step) == ([0.5], 1)
+    assert [act(observation=[1])[:4], act(observation=[-1], reward=2)[:4]] == [([0.5], 1, "a", 0), ([-0.5], 1, "a", 1)]
     with pytest.raises(Invalid, match="shape"):
         act(observation=[1, 2])
     assert Rewards(*parts, window=1).end("a", reward=3, terminated=True) == 2
@@ -40,6 +41,10 @@ def test_it_plays_and_logs_an_episode_with_no_server_and_no_ledger(tmp_path):
     (episode,) = ExperienceReader(tmp_path, ServerSettings(), in_start_order=True).poll()
     log.close()
     assert (episode.rewards.tolist(), episode.terminated, counts[ACTIONS]) == ([2, 3], True, 2)
+
+
+def test_a_step_has_the_fields_of_a_request_in_their_order():
+    assert Step._fields == tuple(Act.model_fields)
 
 
 def test_it_loads_no_web_framework_and_no_database():
