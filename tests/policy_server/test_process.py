@@ -10,6 +10,7 @@ import pandas as pd
 
 from spar import Client
 from spar.controller import actions
+from spar.controller.rules import promotion
 from tests import graphs, rig, tasks
 
 
@@ -35,7 +36,7 @@ def test_switches_under_load_fail_no_request(workspace):
                 rig.eventually(lambda: seen[-1:] == [2])
                 actions.rollback(workspace, None, "", "test")
                 rig.eventually(lambda: seen[-1:] == [1])
-                actions.commit(workspace, actions.events.Clear(number))
+                actions.commit(workspace, promotion.Clear(number))
         finally:
             done.set()
         for finished in loads:

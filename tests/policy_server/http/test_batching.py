@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.ungated import deploy_unexamined
 from spar.controller import actions
+from spar.controller.rules import workspaces
 from spar.policy.runner import Runner
 from spar.policy_server import follower
 from spar.policy_server.engine.episode_table import EpisodeTable
@@ -85,7 +86,7 @@ def test_hundreds_of_switches_leave_no_runners_or_threads_behind(workspace):
     following, before = follower.Follower(workspace), (runners(), threading.active_count())
     for number in range(2, 202):
         digest = workspace.policies.put(rig.policy_of(tasks.linear(number)))
-        actions.commit(workspace, actions.events.Submit(digest, "test"))
+        actions.commit(workspace, workspaces.Submit(digest, "test"))
         workspace.ledger.apply(deploy_unexamined, "test")
         following.refresh()
         assert following.view.incumbent.version == number
