@@ -91,9 +91,8 @@ class Follower:
 
     def _load_canary(self, version: Version) -> Canary:
         claim = self._workspace.ledger.trial(version.trial).claim
-        rows = self._workspace.policies.max_rows(policy := self._workspace.policies.get(version.digest))
-        runner = Runner(policy, interrupt=lambda: self.view.require_current(version.number), max_rows=rows)
-        return Canary(Served(version.number, runner, _warm(runner)), claim.canary_share or 0, claim.max_episodes or 0)
+        loaded = self._warmed(version.digest, lambda: self.view.require_current(version.number), deployed=False)
+        return Canary(Served(version.number, *loaded), claim.canary_share or 0, claim.max_episodes or 0)
 
     def _require_unrevoked(self, digest: str) -> None:
         if digest in self._state.revoked and digest != self._state.versions[self.view.incumbent.version].digest:
@@ -113,8 +112,11 @@ class Follower:
         return Served(version, *self._runner(self._state.versions[version].digest))
 
     def _load(self, digest: str) -> tuple[Runner, float]:
+        return self._warmed(digest, partial(self._require_unrevoked, digest), deployed=True)
+
+    def _warmed(self, digest: str, interrupt: Callable[[], None], *, deployed: bool) -> tuple[Runner, float]:
         rows = self._workspace.policies.max_rows(policy := self._workspace.policies.get(digest))
-        runner = Runner(policy, deployed=True, interrupt=partial(self._require_unrevoked, digest), max_rows=rows)
+        runner = Runner(policy, deployed=deployed, interrupt=interrupt, max_rows=rows)
         return runner, _warm(runner)
 
 

@@ -62,14 +62,10 @@ def with_service(command: Callable[..., None]) -> Callable[..., None]:
     def run(*, folder: Dir = HERE, controller: Controller = None, as_json: Json = False, **own: object) -> None:
         command(_service_at(folder, controller), as_json, **own)
 
-    parameters = [*inspect.signature(command).parameters.values()][2:] + [*inspect.signature(run).parameters.values()][
-        :3
-    ]
-    run.__name__, run.__doc__, run.__annotations__ = (
-        command.__name__,
-        command.__doc__,
-        {p.name: p.annotation for p in parameters},
-    )
+    own, shared = (list(inspect.signature(function).parameters.values()) for function in (command, run))
+    parameters = own[2:] + shared[:3]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return run
 

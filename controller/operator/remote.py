@@ -4,6 +4,7 @@ import json
 import logging
 import ssl
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -13,12 +14,13 @@ import httpx
 from spar.errors import BadInput, Refused, Unavailable, first_line
 
 Report = dict[str, Any]
+_system_certificates = cache(ssl.create_default_context)
 logging.getLogger("httpx").setLevel(logging.WARNING)  # it would log each URL, and a webhook's is a secret
 
 
 def request(method: str, url: str, headers: dict[str, str], body: bytes | None, seconds: float) -> httpx.Response:
     """It follows no redirect and uses no proxy, so what it sends goes nowhere else. Errors name only the host."""
-    host, trusted = urlsplit(url).netloc.rpartition("@")[2], ssl.create_default_context()  # the system's certificates
+    host, trusted = urlsplit(url).netloc.rpartition("@")[2], _system_certificates()
     try:
         return httpx.request(
             method, url, headers=headers, content=body, timeout=seconds, verify=trusted, trust_env=False
