@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from benchmarks import table
 from benchmarks.faults import until
 from benchmarks.serving import contestants
 from benchmarks.serving.load import started
@@ -19,9 +20,10 @@ from spar.certification.stats.detector import Detector
 from spar.controller import actions
 from spar.controller.candidates.submitting import submit
 from spar.controller.monitor import Monitor, false_alarm_episodes
-from spar.controller.terminal import number, say, table
+from spar.controller.terminal import number, say
 from spar.controller.workspace.init import create_workspace
 from spar.experience import ExperienceWriter
+from spar.ledger.records import MonitorNote
 from spar.settings import MonitorSettings, Settings
 from spar.task import Task
 
@@ -70,7 +72,7 @@ def pace() -> None:
             began = time.process_time()
             Monitor(workspace).tick()
             say(f"The monitor reads {steps / (time.process_time() - began):,.0f} steps a second in {name}.")
-            assert workspace.ledger.notes()["monitor"]["episodes"] == steps // length
+            assert workspace.ledger.notes(MonitorNote, "monitor")[""].episodes == steps // length
 
 
 def fewest_episodes(returns: Array, floor: float, spacing: int) -> float:

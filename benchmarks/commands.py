@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks import table
 from benchmarks.lifetime import certify
 from benchmarks.readers import seconds
 from benchmarks.serving.contestants import SPAR
@@ -19,7 +20,6 @@ from benchmarks.steering import linear_policy
 from spar import certify_returns
 from spar.controller.actions import commit
 from spar.controller.rules import promotion
-from spar.controller.terminal import table
 from spar.controller.workspace.init import create_workspace
 from spar.settings import PolicySettings, Settings
 

@@ -9,7 +9,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from spar.controller.terminal import number, table
+from benchmarks import table
+from spar.controller.terminal import number
 
 
 def resident_bytes(pid: int) -> int:

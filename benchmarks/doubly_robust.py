@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 
+from benchmarks import table
 from benchmarks.steering import Steering
 from spar.certification.judge import Judge
 from spar.certification.off_policy import Evaluator
 from spar.certification.stats.projection import episodes_to_pass
 from spar.claims import Claim
-from spar.controller.terminal import table
 from spar.policy.runner import Runner
 from spar.task import Terms
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from scipy import optimize, stats
 
+from benchmarks import table
 from spar.arrays import Array
 from spar.certification import outcomes
 from spar.certification.judge import Judge
 from spar.claims import Claim
-from spar.controller.terminal import table
 from spar.data.tables import read_table
 from spar.task import PRESETS, Task, Terms
 

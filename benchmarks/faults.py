@@ -23,6 +23,7 @@ from benchmarks import corridor
 from benchmarks.serving.contestants import SPAR
 from benchmarks.serving.load import free_port, status_of
 from spar import Client, SparError
+from spar.controller.operator.status import status
 from spar.controller.terminal import say
 from spar.controller.workspace.init import create_workspace
 from spar.experience.parquet import compact
@@ -249,8 +250,8 @@ def damage(folder: Path, _: argparse.Namespace) -> None:
             os.truncate(segment, segment.stat().st_size - 7)
         site.stopped.clear()
         site.promote()
-        until(lambda: (workspace.ledger.notes().get("monitor") or {}).get("version", 1) > 2)
-        until(lambda: workspace.ledger.notes()["monitor"]["episodes"] > 50)
+        until(lambda: (status(workspace)["monitor"] or {}).get("version", 1) > 2)
+        until(lambda: status(workspace)["monitor"]["episodes"] > 50)
     say("After a torn log tail, a promotion went through and the monitor followed it. They said:")
     lines = {line[9:] for line in site.log.read_text().splitlines()}
     say(*sorted(line for line in lines if any(word in line for word in ("disk", "space", "bundle", "Traceback"))))

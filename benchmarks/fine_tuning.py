@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 import torch
 
+from benchmarks import table
 from benchmarks.runs import score
-from spar.controller.terminal import table
 
 ENV = "Hopper-v5"
 RECIPES = ("AWAC", "IQL", "TD3PlusBC")

@@ -4,8 +4,8 @@ import argparse
 from itertools import product
 from pathlib import Path
 
+from benchmarks import table
 from benchmarks.runs import Result, Run, perform_all, score
-from spar.controller.terminal import table
 
 
 def row(result: Result) -> list[object]:

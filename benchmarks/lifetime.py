@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import table
 from benchmarks.serving.contestants import SPAR
 from benchmarks.steering import linear_policy
 from spar.certification import outcomes
@@ -16,7 +17,7 @@ from spar.certification.judge import judge
 from spar.controller.actions import commit
 from spar.controller.candidates.evaluation import claim_for
 from spar.controller.rules import promotion, trials, workspaces
-from spar.controller.terminal import say, table
+from spar.controller.terminal import say
 from spar.controller.workspace.init import create_workspace
 from spar.ledger import Change, audit
 from spar.settings import PolicySettings, Settings

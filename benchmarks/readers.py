@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from benchmarks import table
 from spar.arrays import Array
-from spar.controller.terminal import table
 from spar.data.loading import read_dataset
 
 

@@ -17,12 +17,13 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
+from benchmarks import table
 from benchmarks.episodes import hoeffding_episodes
 from spar.certification.evidence.shadow import Shadow
 from spar.certification.inquiry import Inquiry
 from spar.certification.simulator.pool import RolloutPool
 from spar.claims import Claim
-from spar.controller.terminal import follow, table
+from spar.controller.terminal import follow
 from spar.policy.loading import read_policy
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy

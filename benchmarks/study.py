@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import corridor
+from benchmarks import corridor, table
 from benchmarks.runs import Result, Run, perform_all, score, task_of
-from spar.controller.terminal import table
 from spar.data.loading import read_dataset
 from spar.settings import Reset, Settings
 from spar.simulation.environment import spaces_of

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from spar.controller.terminal import table
+from benchmarks import table
 from spar.episodes import Episode
 from spar.policy.loading import make_policy
 from spar.policy.spec import Spaces

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
+from benchmarks import table
 from benchmarks.steering import Steering, linear_policy
 from spar.arrays import Array
 from spar.certification import outcomes, risk
@@ -18,7 +19,6 @@ from spar.certification.off_policy import Evaluator, Log
 from spar.certification.off_policy.return_bounds import own_outcomes
 from spar.certification.simulator.pool import RolloutPool
 from spar.claims import Claim
-from spar.controller.terminal import table
 from spar.experience import ExperienceReader, ExperienceWriter
 from spar.ledger import Head
 from spar.policy.runner import Runner

@@ -7,7 +7,7 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.certification.judge import Judge
-from spar.certification.outcomes import NOTHING
+from spar.certification.outcomes import NOTHING, Batches
 from spar.certification.stats.independence import doubt
 from spar.certification.stats.projection import out_of_hope
 from spar.claims import Certificate
@@ -16,9 +16,7 @@ from spar.errors import SimulatorFault
 _FEWEST_TO_GIVE_UP = 64
 
 
-def draw(
-    judge: Judge, batches: Generator[Array, None, None], record: Callable[[int, Array], None] = lambda *_: None
-) -> Generator[int, None, Certificate]:
+def draw(judge: Judge, batches: Batches, record: Callable[[int, Array], None]) -> Generator[int, None, Certificate]:
     """Yields the count of episodes. `record` gets each judged batch's first index and its outcomes.
 
     A candidate right at the floor neither passes nor fails, and would use the whole budget. Giving up on one

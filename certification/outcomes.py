@@ -1,7 +1,7 @@
 """Evidence: one row of numbers for each episode, in the order that the episodes started."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -36,6 +36,8 @@ OUTCOME = np.dtype(
 )
 """Evidence stored without a newer column reads it as zero, so zero must be every new column's neutral value."""
 NOTHING = np.zeros(0, OUTCOME)
+Batches = Generator[Array, None, None]
+"""Outcomes in start order. A batch is empty while there is nothing new, so the caller can attend to other things."""
 
 
 def with_columns(*batches: Array, columns: Columns | None = None) -> Array:

@@ -56,9 +56,7 @@ class Screening:
             more = " and the requirements" if claim.terms.requirements.model_dump(exclude_defaults=True) else ""
             return f"It is unlikely to clear the floor of {claim.floor:.4g}{more}. {self.summary}"
         if cost > (claim.max_episodes or math.inf):
-            return (
-                f"It would need about {cost:,.0f} episodes, over the budget of {claim.max_episodes:,}. {self.summary}"
-            )
+            return f"It needs about {cost:,.0f} episodes, over the budget of {claim.max_episodes:,}. {self.summary}"
         return None
 
 

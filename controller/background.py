@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from spar.errors import Unavailable, first_line
 from spar.ledger import Ledger
-from spar.ledger.audit import Event
 from spar.ledger.lease import Lease
+from spar.ledger.records import Event
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class Cursor:
 
     def __init__(self, ledger: Ledger, topic: str) -> None:
         self._ledger, self._topic = ledger, topic
-        self._done: int = ledger.notes().get(topic, -1)
+        self._done = ledger.notes(int, topic).get("", -1)
         if self._done < 0:  # a new listener is told of the last minute, and not of all history
             revision, since = ledger.state().revision, time.time() - 60
             latest = ledger.events(max(revision - 100, 0), 100)

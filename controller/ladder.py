@@ -87,15 +87,9 @@ def _layout_and_weights(policy: Policy) -> tuple[list[object], dict[str, Array]]
     model = onnx.load_from_string(policy.graph)
     tensors = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     weights = {name: values for name, values in tensors.items() if values.dtype.kind == "f"}
-    layout: list[object] = [
-        list(model.opset_import),
-        [(node.op_type, list(node.input), list(node.output), list(node.attribute)) for node in model.graph.node],
-        {
-            name: (values.shape, values.dtype) if name in weights else values.tolist()
-            for name, values in tensors.items()
-        },
-    ]
-    return layout, weights
+    nodes = [(node.op_type, list(node.input), list(node.output), list(node.attribute)) for node in model.graph.node]
+    fixed = {name: (own.shape, own.dtype) if name in weights else own.tolist() for name, own in tensors.items()}
+    return [list(model.opset_import), nodes, fixed], weights
 
 
 def _recent_observations(workspace: Workspace, policy: Policy) -> Array:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 
 from spar.controller import actions
 from spar.controller.actions import CONTROLLER, commit
@@ -14,6 +15,7 @@ from spar.controller.integrations import traces, webhook
 from spar.controller.integrations.registry import Registry
 from spar.controller.ladder import next_rung
 from spar.controller.monitor import Monitor
+from spar.controller.operator.narration import Narrator
 from spar.controller.rules import breaches, floors, promotion, trials
 from spar.controller.rules.candidates import ladder_under_way
 from spar.controller.rules.trials import Overtaken
@@ -28,9 +30,7 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS, _UNDO_SECONDS = 0.1, 600
 TASKS = (
     BackgroundTask("monitor", lambda workspace: Monitor(workspace).tick, 0.2, "Live returns are not being watched"),
-    BackgroundTask(
-        "mlflow", lambda workspace: Registry(workspace).sync, 0.2, "MLflow is behind the ledger, and will catch up"
-    ),
+    BackgroundTask("mlflow", lambda own: Registry(own).sync, 0.2, "MLflow is behind the ledger, and will catch up"),
     BackgroundTask("webhook", webhook.start, 0.2, "The webhook is behind the ledger, and will catch up"),
     BackgroundTask("traces", traces.start, 0.5, "Traces are behind the ledger, and will catch up"),
     BackgroundTask("retention", retention.start, 600, "Old experience is not being deleted"),
@@ -94,36 +94,33 @@ class Controller:
         if state.head.paused or breaches.obstacle(state, workspace.settings):
             return False
         waiting = [version for version in state.candidates if version.state is Stage.AWAITING_APPROVAL]
+        approve = partial(actions.approve, workspace, switch="hard", reason="A rung.", actor=CONTROLLER)
         if ladder := ladder_under_way(state):
-            for rung in (version for version in waiting if version.rung_of):
-                return self._attempt(
-                    rung, lambda number: actions.approve(workspace, number, "hard", "A rung.", CONTROLLER)
-                )
-            return not any(version.rung_of for version in state.candidates) and self._attempt(ladder, self._climb)
+            rung = next((version for version in state.candidates if version.rung_of), None)
+            if rung and rung not in waiting:
+                return False
+            if why := self._attempt(approve if rung else self._climb, number := (rung or ladder).number):
+                commit(workspace, trials.GiveUp(number, Stage.CANCELLED, why))
+            return True
         if workspace.settings.promotion.approval == "automatic":
-            for version in (version for version in waiting if version.number not in self._unswitchable):
-                try:
-                    actions.approve(workspace, version.number, None, "Approved automatically.", CONTROLLER)
-                except Unavailable:
-                    raise
-                except SparError as error:
-                    if workspace.ledger.state().revision == state.revision:
-                        log.warning("Version %d waits for an operator: %s", version.number, error)
-                        self._unswitchable.add(version.number)
+            approve = partial(approve, switch=None, reason="Approved automatically.")
+            for number in (version.number for version in waiting if version.number not in self._unswitchable):
+                if why := self._attempt(approve, number):
+                    log.warning("Version %d waits for an operator: %s", number, why)
+                    self._unswitchable.add(number)
                 return True
         return False
 
-    def _attempt(self, version: Version, step: Callable[[int], object]) -> bool:
-        """Takes a step of a ladder, and cancels the ladder if the step fails while the ledger is unchanged."""
+    def _attempt(self, step: Callable[[int], object], version: int) -> str | None:
+        """Returns why the step failed, unless the ledger changed meanwhile, so that it may succeed next time."""
         revision = self._workspace.ledger.state().revision
         try:
-            step(version.number)
-        except Unavailable:
-            raise
+            step(version)
         except SparError as error:
-            if self._workspace.ledger.state().revision == revision:
-                commit(self._workspace, trials.GiveUp(version.number, Stage.CANCELLED, str(error)))
-        return True
+            if isinstance(error, Unavailable):
+                raise
+            return str(error) if self._workspace.ledger.state().revision == revision else None
+        return None
 
     def _climb(self, number: int) -> None:
         workspace = self._workspace
@@ -158,11 +155,9 @@ class Controller:
 
 
 def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, page: str | None = None) -> None:
-    """Run the controller whenever no other process does."""
-    last_error, noted = "", None
-    announce = BackgroundTask(
-        "page", lambda _: workspace.ledger.note("page", page), 1, "The page's address is not noted"
-    )
+    """Run the controller whenever no other process does. One that serves the `page` also logs each audit event."""
+    last_error, noted, narrator = "", None, Narrator(workspace.ledger)
+    announce = BackgroundTask("page", lambda _: workspace.ledger.note("page", page), 1, "The page is not announced")
     with (
         Lease(workspace.ledger, "controller") as lease,
         closing(Controller(workspace)) as controller,
@@ -173,6 +168,8 @@ def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, pag
                 raise KeyboardInterrupt
             busy = False
             try:
+                if page:
+                    narrator.log_news()
                 if lease.held:
                     busy, last_error = controller.tick(), ""
                 else:
@@ -184,9 +181,8 @@ def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, pag
                     log.error("%s", last_error := str(error))
             if lease.held and last_error != noted:
                 with suppress(Unavailable):
-                    workspace.ledger.note(
-                        f"{ERROR_TOPIC}gate", f"The gate is stuck: {last_error}" if last_error else None
-                    )
+                    problem = f"The gate is stuck: {last_error}" if last_error else None
+                    workspace.ledger.note(f"{ERROR_TOPIC}gate", problem)
                     noted = last_error
             if not busy:
                 time.sleep(IDLE_SECONDS)

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from spar.controller.terminal import number
 from spar.episodes import Episode
 from spar.errors import BadInput
 from spar.ledger import State
+from spar.ledger.records import MonitorNote
 from spar.rounding import without_rounding
 from spar.settings import MonitorSettings
 from spar.task import Task
@@ -98,19 +99,21 @@ class Watch:
                 f"{number(float(latest.mean()))}."
             )
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, version: int, alerted_at: float) -> MonitorNote:
         size = max(len(self._known) // _SHOWN_POINTS, 1)
         count = min(len(self._known) // size, _SHOWN_POINTS)
         points = self._known[len(self._known) - size * count :].reshape(count, size).mean(axis=1)
-        return {
-            "level": self._standard.level,
-            "episodes": self.episodes,
-            "missing_rewards": self.unknown,
-            "suspicion": self._detector and self._detector.suspicion,
-            "mean": float(points[-30:].mean()) if count else None,
-            "points": points.tolist(),
-            "episodes_per_point": size,
-        }
+        return MonitorNote(
+            version=version,
+            alerted_at=alerted_at,
+            level=self._standard.level,
+            episodes=self.episodes,
+            missing_rewards=self.unknown,
+            suspicion=self._detector and self._detector.suspicion,
+            mean=float(points[-30:].mean()) if count else None,
+            points=points.tolist(),
+            episodes_per_point=size,
+        )
 
 
 def _return_of(episode: Episode, task: Task) -> float:
@@ -123,7 +126,7 @@ class Monitor:
         self._revision, self._noted_at = 0, 0.0
         self._watched: tuple[int, float, Standard] | None = None
         self._breach: Episode | None = None
-        self._noted: dict[str, Any] = workspace.ledger.notes().get(TOPIC, {})
+        self._noted = workspace.ledger.notes(MonitorNote, TOPIC).get("")
 
     def tick(self) -> None:
         workspace = self._workspace
@@ -185,17 +188,16 @@ class Monitor:
 
     def _note(self, state: State, watch: Watch) -> None:
         now, version, before = time.time(), state.head.incumbent, self._noted
-        same = before.get("version") == version
-        if same and now < self._noted_at + _NOTE_SECONDS:
+        before = before if before and before.version == version else None
+        if before and now < self._noted_at + _NOTE_SECONDS:
             return
-        note = {"version": version, "alerted_at": before["alerted_at"] if same else 0} | watch.summary()
-        grown = watch.unknown > (before["missing_rewards"] if same else 0)
-        if grown and now > note["alerted_at"] + _ALERT_SECONDS:
+        note = watch.summary(version, before.alerted_at if before else 0)
+        if watch.unknown > (before.missing_rewards if before else 0) and now > note.alerted_at + _ALERT_SECONDS:
             reason = (
                 f"{watch.unknown:,} of {watch.episodes:,} live episodes lack a reward or an end, and count as the best."
             )
             actions.commit(self._workspace, alarms.Alert("rewards_missing", version, reason), ACTOR)
-            note["alerted_at"] = now
+            note = note.replace(alerted_at=now)
         if note != before:
             self._workspace.ledger.note(TOPIC, note)
         self._noted, self._noted_at = note, now

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
-from spar.errors import BadInput
+from spar.errors import BadInput, require_extra
+from spar.ledger.access import ACTING, OPERATING, listen
+from spar.system.processes import stopping
+from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
 _STOP_SECONDS = 25
@@ -61,9 +64,8 @@ class Supervisor:
                 log.warning("`spar %s` ended with status %d. It starts again in %g s.", name, status, child.pause)
 
     def stop(self, *names: str) -> None:
-        processes = [
-            process for name in names if (child := self._children.pop(name, None)) and (process := child.process)
-        ]
+        children = [self._children.pop(name) for name in names if name in self._children]
+        processes = [child.process for child in children if child.process]
         try:
             for process in processes:
                 process.terminate()
@@ -84,3 +86,17 @@ class Supervisor:
             stderr=self._output,
             env={"OPENBLAS_NUM_THREADS": "1"} | dict(os.environ),
         )
+
+
+def run_all(workspace: Workspace, port: int | None, operator_port: int | None, train: bool) -> None:
+    """Until a signal. What would stop a child from starting is refused first."""
+    state, settings = workspace.ledger.state(), workspace.settings
+    workspace.policy(state.head.incumbent)
+    listen(settings.server.host, port := port or settings.server.port, state, ACTING).close()
+    listen(settings.operator.host, operator_port or settings.operator.port or 0, state, OPERATING).close()
+    if train:
+        require_extra("torch", "train", otherwise="Or run with --no-train.")
+    with Supervisor(workspace.folder, port, train, operator_port=operator_port) as supervisor:
+        while not stopping.is_set():
+            time.sleep(0.2)
+            supervisor.tend()

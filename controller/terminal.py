@@ -5,9 +5,11 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+Report = dict[str, Any]
+"""What a command prints with --json, or the API answers."""
 
 
 def plain(text: object) -> str:
@@ -29,20 +31,16 @@ def emit(content: object) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
-def tell(content: object, message: str, as_json: bool) -> None:
-    emit(content) if as_json else say(message)
-
-
 def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     lines = [list(header), *([plain(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    say(*("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in lines))
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """Following the ledger: which versions may answer, loaded and warm."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from spar.ledger import Stage, State, Version
 from spar.ledger.access import ACTING, Keys
 from spar.policy.runner import Runner
 from spar.policy_server.engine.deployment import Canary, Served, View, Withdrawn
+from spar.system.background import repeating
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -27,8 +28,6 @@ class Follower:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._runner: Callable[[str], tuple[Runner, float]] = lru_cache(LOADED_VERSIONS)(self._load)
-        self._stopping = threading.Event()
-        self._follower = threading.Thread(target=self._follow, daemon=True)
         self._state = state = workspace.ledger.state()
         self.view = View(self._served(state.head.incumbent), state.may_serve, workspace.settings.task.horizon)
         self.keys = Keys(state, ACTING)
@@ -38,12 +37,8 @@ class Follower:
         self._loader = ThreadPoolExecutor(1)
         self._loading: tuple[int, Future[Canary]] | None = None
 
-    def start(self) -> None:
-        self._follower.start()
-
-    def stop(self) -> None:
-        self._stopping.set()
-        self._follower.join()
+    def following(self) -> AbstractContextManager[None]:
+        return repeating(self._follow, POLL_SECONDS, patience=2)
 
     def pinned(self, view: View, version: int) -> Served:
         """That version if it may serve, and otherwise the incumbent."""
@@ -99,14 +94,14 @@ class Follower:
             raise Withdrawn
 
     def _follow(self) -> None:
-        while not self._stopping.wait(1 if self.problem else POLL_SECONDS):
-            try:
-                self.refresh()
-                self.problem = None
-            except Exception as error:  # whatever is wrong elsewhere, actions go on
-                if self.problem != str(error):
-                    log.error("Still serving version %d: %s", self.view.incumbent.version, error)
-                self.problem = str(error)
+        try:
+            self.refresh()
+            self.problem = None
+        except Exception as error:  # whatever is wrong elsewhere, actions go on
+            if self.problem != str(error):
+                log.error("Still serving version %d: %s", self.view.incumbent.version, error)
+            self.problem = str(error)
+            time.sleep(1)
 
     def _served(self, version: int) -> Served:
         return Served(version, *self._runner(self._state.versions[version].digest))

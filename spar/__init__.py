@@ -12,16 +12,8 @@ if TYPE_CHECKING:
     from spar.training.export.module import export_module
     from spar.training.export.stable_baselines import export_sb3
 
-__all__ = [
-    "AsyncClient",
-    "BadInput",
-    "Client",
-    "Refused",
-    "SparError",
-    "certify_returns",
-    "export_module",
-    "export_sb3",
-]
+__all__ = ["AsyncClient", "Client", "certify_returns", "export_module", "export_sb3"]
+__all__ += ["BadInput", "Refused", "SparError"]
 _MODULE_OF = {
     "AsyncClient": "spar.client",
     "Client": "spar.client",

@@ -1,7 +1,7 @@
 """Settings: `spar.toml`, overridden by variables such as `SPAR_GATE__DELTA`."""
 
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
@@ -17,6 +17,8 @@ BoundKind = Literal["betting", "hoeffding"]
 Estimator = Literal["doubly_robust", "importance_sampling"]
 Reset = Literal["none", "actor_head", "critic_head", "heads", "last_layers", "lora", "encoder", "full"]
 Switch = Literal["hard", "polyak", "trust_region"]
+Layer = Mapping[str, object]
+"""Settings as a file, the environment or a command gave them, before they are checked."""
 
 
 class SourceTraits(NamedTuple):
@@ -279,19 +281,15 @@ class Settings(Record):
     storage: StorageSettings = StorageSettings()
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        return cls.parsed(path.read_bytes(), path)
-
-    @classmethod
-    def parsed(cls, content: bytes, path: Path) -> Self:
-        layer = _from_text(content, path)
+    def read(cls, path: Path, content: bytes | None = None) -> Self:
+        layer = from_file(path, content)
         try:
             return cls.layered(layer, from_environment())
         except BadInput as error:
             raise BadInput(f"Bad setting in {path} or a SPAR_ variable: {error}") from None
 
     @classmethod
-    def layered(cls, *layers: dict[str, Any]) -> Self:
+    def layered(cls, *layers: Layer) -> Self:
         """Later layers win, setting by setting. None leaves a setting alone."""
         merged: dict[str, Any] = {}
         for layer in layers:
@@ -314,6 +312,9 @@ class Settings(Record):
     @property
     def episode_budget(self) -> int:
         return self.gate.max_episodes or SOURCES[self.source].budget
+
+    def with_preset(self) -> Self:
+        return self.replace(task=self.task.with_preset())
 
     def sections(self) -> Iterator[tuple[str, Record]]:
         return ((name, section) for name, section in self if isinstance(section, Record))
@@ -356,18 +357,14 @@ class _Environment(Settings, BaseSettings):
     model_config = SettingsConfigDict(env_prefix="SPAR_", env_nested_delimiter="__")
 
 
-def from_file(path: Path) -> dict[str, Any]:
-    return _from_text(path.read_bytes(), path)
-
-
-def _from_text(content: bytes, path: Path) -> dict[str, Any]:
+def from_file(path: Path, content: bytes | None = None) -> Layer:
     try:
-        return tomllib.loads(content.decode("utf-8-sig"))
+        return tomllib.loads((path.read_bytes() if content is None else content).decode("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise BadInput(f"Bad setting in {path}: {error}") from None
 
 
-def from_environment() -> dict[str, Any]:
+def from_environment() -> Mapping[str, Layer]:
     try:
         return EnvSettingsSource(_Environment)()
     except SettingsError as error:

@@ -56,7 +56,7 @@ class SettingsFile:
         return Settings(storage=StorageSettings.checked(**{k: section[k] for k in ("ledger", "files") if k in section}))
 
     def _take(self, content: bytes) -> None:
-        settings, before = Settings.parsed(content, self._path), self._good or self._load_last_good()
+        settings, before = Settings.read(self._path, content), self._good or self._load_last_good()
         if before is not None and content != self.content:
             self._require_complete(content, settings, before)
             time.sleep(min(max(self._path.stat().st_mtime + _QUIET_SECONDS - time.time(), 0), _QUIET_SECONDS))
@@ -69,7 +69,7 @@ class SettingsFile:
 
     def _load_last_good(self) -> Settings | None:
         with suppress(OSError, BadInput):
-            self._good, self.content = Settings.parsed(content := self._copy.read_bytes(), self._copy), content
+            self._good, self.content = Settings.read(self._copy, content := self._copy.read_bytes()), content
         return self._good
 
     def _require_complete(self, content: bytes, settings: Settings, before: Settings) -> None:

@@ -28,9 +28,8 @@ class Workspace:
         self.file = SettingsFile(folder)
         self.without_settings: str | None = None
         """Why its settings are only defaults, if they are."""
-        if settings is None and not any(
-            (folder / name).is_file() for name in (SETTINGS_FILE, LAST_GOOD_FILE, LEDGER_FILE)
-        ):
+        marks = SETTINGS_FILE, LAST_GOOD_FILE, LEDGER_FILE
+        if settings is None and not any((folder / name).is_file() for name in marks):
             raise BadInput(f"{folder} is not a workspace. Make one with `spar init`, or name one with --dir.")
         try:
             self._settings = settings or self.file.read()

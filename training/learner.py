@@ -102,13 +102,11 @@ class Learner:
                 anchored = self._anchor(torch.cat([observations[turn] for turn in actor_turns]))
                 anchors = dict(zip(actor_turns, anchored.chunk(len(actor_turns)), strict=True))
         for turn, (_, weight) in enumerate(draws):
-            self._critic_adam.descend(
-                objective.critic_loss(networks, observations[turn], actions[turn], targets[turn], weight)
-            )
+            loss = objective.critic_loss(networks, observations[turn], actions[turn], targets[turn], weight)
+            self._critic_adam.descend(loss)
             if turn in actor_turns and phase is Phase.IMITATE:
-                self._actor_adam.descend(
-                    ((self.actor(observations[turn]) - anchors[turn]) / self.actor.scale).square().mean()
-                )
+                errors = (self.actor(observations[turn]) - anchors[turn]) / self.actor.scale
+                self._actor_adam.descend(errors.square().mean())
             elif turn in actor_turns and phase is Phase.PRETRAIN and not self.actor.head.follows_critics:
                 self._actor_adam.descend(advantage_weighted_loss(networks, observations[turn], actions[turn]))
             elif turn in actor_turns:

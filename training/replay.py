@@ -75,9 +75,8 @@ class Replay:
             self._levels[key] = torch.cat([torch.arange(size) < count for count in recent_rows]).long().to(self.device)
         levels = self._levels[key]
         indices = torch.randint(2**62, levels.shape, device=self.device) % self._sizes[levels] + levels * self.capacity
-        observations, actions, rewards, discounts, following = self._rows.index_select(0, indices).split_with_sizes(
-            self._widths, 1
-        )
+        rows = self._rows.index_select(0, indices)
+        observations, actions, rewards, discounts, following = rows.split_with_sizes(self._widths, 1)
         return Batch(observations, actions, rewards[:, 0], discounts[:, 0], following)
 
     def observations(self, count: int) -> Array:

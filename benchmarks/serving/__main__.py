@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks import table
 from benchmarks.demo import resident_bytes
 from benchmarks.serving import contestants as who
 from benchmarks.serving.contestants import BATCH, OBSERVATION, act, as_json, perceptron, workspace_of
@@ -18,7 +19,7 @@ from benchmarks.ungated import deploy_unexamined
 from spar import Client
 from spar.controller import actions
 from spar.controller.rules import workspaces
-from spar.controller.terminal import say, table
+from spar.controller.terminal import say
 from spar.policy.loading import make_policy
 from spar.settings import PolicySettings
 from spar.workspace import Workspace

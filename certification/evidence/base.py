@@ -7,10 +7,9 @@ from typing import NamedTuple
 from spar.arrays import Array
 from spar.certification.drawing import draw
 from spar.certification.judge import Judge
-from spar.certification.outcomes import NOTHING
+from spar.certification.outcomes import NOTHING, Batches
 from spar.certification.plan import Pilot
 from spar.certification.screening import Screening
-from spar.certification.simulator.pool import Batches
 from spar.claims import Certificate, Claim
 from spar.policy.spec import Policy
 
@@ -26,6 +25,10 @@ class Start(NamedTuple):
     first_seed: int = 0
     time: float = 0
     version: int = 0
+    recorded: Array = NOTHING
+    """The outcomes that a resumed trial already has."""
+    record: Callable[[int, Array], None] = lambda first, outcomes: None
+    """Stores a new batch, given the index of its first outcome."""
 
 
 class EvidenceSource(ABC):
@@ -34,8 +37,8 @@ class EvidenceSource(ABC):
         """Draws a pilot sample for planning, without spending risk."""
 
     @abstractmethod
-    def evidence(self, policy: Policy, claim: Claim | None, start: Start, recorded: Array) -> Batches:
-        """Yields the outcomes after `recorded`, the same on every resume. `claim` is None for a calibration."""
+    def evidence(self, policy: Policy, claim: Claim | None, start: Start) -> Batches:
+        """Yields the outcomes after those recorded, the same on every resume. `claim` is None for a calibration."""
 
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
         """Compare a candidate with the incumbent, at no risk."""
@@ -46,16 +49,8 @@ class EvidenceSource(ABC):
         """Refuses, before any risk is spent, if this source cannot give valid evidence. Yields while it works."""
         return ()
 
-    def certify(
-        self,
-        policy: Policy,
-        claim: Claim,
-        start: Start,
-        recorded: Array = NOTHING,
-        record: Callable[[int, Array], None] = lambda first, outcomes: None,
-    ) -> Certifying:
-        """Draws evidence to a verdict, resuming from `recorded`. `record` gets each new batch and its first index."""
-        judge = Judge(claim)
-        judge.add(recorded)
-        certificate = yield from draw(judge, self.evidence(policy, claim, start, recorded), record)
+    def certify(self, policy: Policy, claim: Claim, start: Start) -> Certifying:
+        """Draws evidence to a verdict."""
+        (judge := Judge(claim)).add(start.recorded)
+        certificate = yield from draw(judge, self.evidence(policy, claim, start), start.record)
         return certificate, judge.evidence

@@ -2,14 +2,13 @@
 
 from functools import cached_property
 
-from spar.arrays import Array
 from spar.certification.evidence.base import Screened, Start
 from spar.certification.evidence.live import Live, after
 from spar.certification.evidence.shadow import Shadow
 from spar.certification.off_policy import Log
 from spar.certification.off_policy.return_bounds import own_outcomes
+from spar.certification.outcomes import Batches
 from spar.certification.plan import Pilot
-from spar.certification.simulator.pool import Batches
 from spar.claims import Claim
 from spar.policy.spec import Policy
 
@@ -19,9 +18,9 @@ class Canary(Live):
         screen = self._simulator.screen if self._settings.task.env else super().screen
         return screen(candidate, incumbent, claim)
 
-    def evidence(self, policy: Policy, claim: Claim | None, start: Start, recorded: Array) -> Batches:
+    def evidence(self, policy: Policy, claim: Claim | None, start: Start) -> Batches:
         logs = self._fresh(policy, start, start.version)
-        return after(recorded, (own_outcomes(log, self._settings.task) for log in logs))
+        return after(start.recorded, (own_outcomes(log, self._settings.task) for log in logs))
 
     def _pilot_on(self, log: Log, policy: Policy, claim: Claim) -> Pilot:
         """The incumbent's episodes stand in for the canary's, which do not exist yet."""

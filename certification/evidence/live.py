@@ -10,9 +10,10 @@ import numpy as np
 from spar.arrays import Array
 from spar.certification.evidence.base import EvidenceSource, Start
 from spar.certification.off_policy import Log
+from spar.certification.outcomes import Batches
 from spar.certification.plan import Pilot
 from spar.certification.screening import FEWEST_EPISODES
-from spar.certification.simulator.pool import Batches, RolloutPool
+from spar.certification.simulator.pool import RolloutPool
 from spar.claims import Claim
 from spar.episodes import Episode
 from spar.errors import Refused, SimulatorFault

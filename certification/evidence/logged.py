@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from spar.certification.evidence.base import Certifying
+from spar.certification.evidence.base import Certifying, Start
 from spar.certification.evidence.returns import Returns
 from spar.certification.off_policy import Evaluator, Log
 from spar.certification.off_policy.diagnosis import Diagnosis
@@ -36,8 +36,8 @@ class Logged(Returns):
         obstacle = self._diagnosis.out_of_reach(self._claim, self._outcomes, claim.max_episodes or _MOST_EPISODES)
         return Pilot(self._claim, self._outcomes, None, obstacle)
 
-    def certify(self, policy: Policy | None, claim: Claim, *_: object, **__: object) -> Certifying:
-        certificate, evidence = yield from Returns(self._outcomes).certify(policy, self._claim)
+    def certify(self, policy: Policy | None, claim: Claim, start: Start) -> Certifying:
+        certificate, evidence = yield from Returns(self._outcomes).certify(policy, self._claim, start)
         if certificate.verdict == "inconclusive":
             why = self._diagnosis.out_of_reach(self._claim, self._outcomes, len(self._outcomes))
             certificate = certificate.replace(reason=f"{certificate.reason} {why or ''}".strip())

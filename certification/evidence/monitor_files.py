@@ -21,6 +21,5 @@ def ran_side_by_side(lengths: Array, times: Array) -> bool:
     quicker = longer & (gaps[:, None] < _SLACK * gaps)
     impossibly_quick = (lengths >= np.median(lengths)) & (gaps < 0.2 * np.quantile(gaps, 0.5))
     in_one_instant = gaps < 1e-3 * gaps.mean() * lengths / lengths.mean()
-    return bool(
-        quicker.sum() > max(0.12 * longer.sum(), 3) or impossibly_quick.mean() > 0.05 or in_one_instant.mean() > 0.05
-    )
+    too_quick = impossibly_quick.mean() > 0.05 or in_one_instant.mean() > 0.05
+    return bool(too_quick or quicker.sum() > max(0.12 * longer.sum(), 3))

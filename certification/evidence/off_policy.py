@@ -5,16 +5,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from spar.arrays import Array
 from spar.certification.breaches import require_in_range
 from spar.certification.evidence.base import Screened, Start
 from spar.certification.evidence.live import WAIT_SECONDS, Live, RecentEpisodes, after
 from spar.certification.off_policy import Evaluator, Log
 from spar.certification.off_policy.diagnosis import Diagnosis
 from spar.certification.off_policy.return_bounds import own_outcomes
+from spar.certification.outcomes import Batches
 from spar.certification.plan import Pilot
 from spar.certification.screening import FEWEST_EPISODES, FEWEST_LOGGED_EPISODES, Screening
-from spar.certification.simulator.pool import Batches
 from spar.claims import Claim
 from spar.errors import Refused
 from spar.policy.runner import Runner
@@ -43,13 +42,13 @@ class OffPolicy(Live):
             time.sleep(WAIT_SECONDS)
             yield
 
-    def evidence(self, policy: Policy, claim: Claim | None, start: Start, recorded: Array) -> Batches:
+    def evidence(self, policy: Policy, claim: Claim | None, start: Start) -> Batches:
         evaluator, margin = self._evaluator(policy), claim.margin if claim else 0
         if margin:
             earlier = RecentEpisodes(self._workspace, self._settings.gate.screening_steps)
             earlier.update(until=start.time)
             evaluator.fit(Log.of(earlier.episodes, policy.spec, self._settings.terms))
-        yield from after(recorded, (evaluator.outcomes(log, margin) for log in self._fresh(policy, start, None)))
+        yield from after(start.recorded, (evaluator.outcomes(log, margin) for log in self._fresh(policy, start, None)))
 
     def _pilot_on(self, log: Log, policy: Policy, claim: Claim) -> Pilot:
         incumbent = self._workspace.policy(self._workspace.ledger.state().head.incumbent)

@@ -4,8 +4,8 @@ from spar.arrays import Array
 from spar.certification.drawing import concluded
 from spar.certification.evidence.base import Certifying, EvidenceSource, Start
 from spar.certification.judge import judge
+from spar.certification.outcomes import Batches
 from spar.certification.plan import Pilot
-from spar.certification.simulator.pool import Batches
 from spar.claims import Claim
 from spar.policy.spec import Policy
 
@@ -19,11 +19,11 @@ class Returns(EvidenceSource):
             claim = claim.replace(max_episodes=min(claim.max_episodes or 1, len(self._outcomes)))
         return Pilot(claim, self._outcomes)
 
-    def evidence(self, policy: Policy | None, claim: Claim | None, start: Start, recorded: Array) -> Batches:
-        yield self._outcomes[len(recorded) :]
+    def evidence(self, policy: Policy | None, claim: Claim | None, start: Start) -> Batches:
+        yield self._outcomes[len(start.recorded) :]
 
-    def certify(self, policy: Policy | None, claim: Claim, *_: object, **__: object) -> Certifying:
+    def certify(self, policy: Policy | None, claim: Claim, start: Start) -> Certifying:
         """It never gives up early, and episodes that the verdict did not need can still put a pass in doubt."""
-        weighed = judge(self.pilot(policy, claim).claim, [self._outcomes])
+        weighed = judge(self.pilot(policy, claim).claim, self.evidence(policy, claim, start))
         yield weighed.episodes
         return concluded(weighed, self._outcomes[weighed.episodes :]), weighed.evidence

@@ -10,10 +10,10 @@ import numpy as np
 from spar.arrays import Array
 from spar.certification.breaches import require_in_range
 from spar.certification.evidence.base import EvidenceSource, Screened, Start
-from spar.certification.outcomes import NOTHING
+from spar.certification.outcomes import NOTHING, Batches
 from spar.certification.plan import Pilot
 from spar.certification.screening import FEWEST_EPISODES, MOST_ROLLOUTS, Screening
-from spar.certification.simulator.pool import Batches, RolloutPool
+from spar.certification.simulator.pool import RolloutPool
 from spar.claims import MAX_CALIBRATION_EPISODES, Claim
 from spar.policy.spec import Policy
 from spar.simulation import seeds
@@ -58,9 +58,9 @@ class Shadow(EvidenceSource):
     def check(self, policy: Policy) -> Iterable[object]:
         return self._pool.check(policy)
 
-    def evidence(self, policy: Policy, claim: Claim | None, start: Start, recorded: Array) -> Batches:
+    def evidence(self, policy: Policy, claim: Claim | None, start: Start) -> Batches:
         budget = (claim and claim.max_episodes) or MAX_CALIBRATION_EPISODES
-        return self._pool.outcomes(policy, start.first_seed, range(len(recorded), budget))
+        return self._pool.outcomes(policy, start.first_seed, range(len(start.recorded), budget))
 
     def _extended(
         self, policy: Policy, task: Task, known: Array, count: int, check: bool = True

@@ -98,10 +98,8 @@ def _require_unique_ids(table: Table, found: Cut) -> None:
         # A copy's number, like a step's, has few values, and changes within most ids.
         values, codes = np.unique(list(map(str, cells())), return_inverse=True)
         changes = np.cumsum(np.diff(codes[found.columns["row"]], prepend=-1) != 0)
-        if (
-            len(values) <= lengths.max()
-            and np.mean((changes[found.stops - 1] > changes[found.starts])[lengths > 1]) > 0.5
-        ):
+        varies = changes[found.stops - 1] > changes[found.starts]
+        if len(values) <= lengths.max() and varies[lengths > 1].mean() > 0.5:
             raise BadInput(f"spar cannot tell whether episodes share an id, and differ in {name}. {fix}")
     if len(np.unique(found.columns["episode_id"][found.starts])) < len(found.starts):
         raise BadInput(f"several episodes share an id, so their steps may be mixed. {fix}")
@@ -114,10 +112,8 @@ def _observations(table: Table, spec: Spec, ordered: bool) -> Array:
 
 
 def _warn(path: Path, notes: Sequence[str], complete: Array) -> None:
-    partial = [f"Episodes that lack their start or end, and count as the worst: {(~complete).sum():,}."] * (
-        not complete.all()
-    )
-    for note in (*notes, *partial):
+    partial = f"Episodes that lack their start or end, and count as the worst: {(~complete).sum():,}."
+    for note in notes if complete.all() else (*notes, partial):
         log.warning("%s: %s", path.name, note)
 
 

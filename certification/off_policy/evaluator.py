@@ -1,6 +1,6 @@
 """Per-decision importance sampling, and the doubly robust estimator on top of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -81,11 +81,8 @@ class Evaluator:
             self._model = ValueModel(log, gains, actions.expectation_points(distribution, self._rng), actions)
 
     def outcomes(self, log: Log, margin: float) -> Array:
-        return np.concatenate([NOTHING, *self.batches(log, margin)])
-
-    def batches(self, log: Log, margin: float) -> Iterator[Array]:
         """With a margin of zero, plain importance sampling."""
-        return (self._estimate(part, margin) for part in log.parts())
+        return np.concatenate([NOTHING, *(self._estimate(part, margin) for part in log.parts())])
 
     def log_ratios(self, log: Log) -> tuple[Array, Array]:
         """For each step, log π(a|s) − log μ(a|s), and whether the candidate is at fault there."""
@@ -99,9 +96,7 @@ class Evaluator:
         bounds = self._return_bounds(log)
         log_ratios, faults = self.log_ratios(log)
         weights = np.exp(np.minimum(np.cumsum(log.padded(log_ratios, 0), axis=1), _LARGEST_LOG_WEIGHT))
-        gains, losses = (
-            weights * np.maximum(sign * np.diff(path), 0) for sign, path in ((1, bounds.least), (-1, bounds.most))
-        )
+        gains, losses = weights * np.maximum(np.diff(bounds.least), 0), weights * np.maximum(-np.diff(bounds.most), 0)
         result = bounds.outcomes
         result["weight"] = weights[:, -1]
         result["low"] = bounds.least[:, 0] + gains.sum(axis=1)
@@ -123,9 +118,8 @@ class Evaluator:
         if self._per_decision:
             return bounds
         running = np.arange(bounds.least.shape[1]) < np.maximum(log.lengths, 1)[:, None]
-        return replace(
-            bounds, least=np.where(running | ~log.complete[:, None], self._task.declared_range[0], bounds.least)
-        )
+        worst, _ = self._task.declared_range
+        return replace(bounds, least=np.where(running | ~log.complete[:, None], worst, bounds.least))
 
     def _control_variate(self, model: ValueModel, log: Log, weights: Array, gains: Array, margin: float) -> Array:
         """Σ_t w_{t−1} E_π q(s_t, ·) − w_t q(s_t, a_t), whose mean is zero for any q fixed before a_t is drawn.

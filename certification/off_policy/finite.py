@@ -28,13 +28,9 @@ _NOT_GROWING = frozenset(
 def never_faults(policy: Policy) -> bool:
     """For observations up to `LARGEST_OBSERVATION`. False means only that it could not be shown."""
     spec, model = policy.spec, onnx.load_from_string(policy.graph)
-    if (
-        not action_space(spec.spaces, spec.output_kind).finite_is_usable
-        or spec.states
-        or not safe_batch_size(policy.graph)
-    ):
-        return False
-    if any(port.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for port in model.graph.input):
+    usable = action_space(spec.spaces, spec.output_kind).finite_is_usable
+    narrow = any(port.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for port in model.graph.input)
+    if narrow or spec.states or not usable or not safe_batch_size(policy.graph):
         return False
     constants = constants_of(model.graph)
     bounds = {port.name: LARGEST_OBSERVATION for port in model.graph.input}

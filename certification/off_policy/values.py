@@ -52,9 +52,8 @@ class ValueModel:
         if self._space.n_values == 1:
             return shared[:, None]
         residuals = targets - features @ shared
-        return np.column_stack(
-            [shared + _ridge(features[index == at], residuals[index == at]) for at in range(self._space.n_values)]
-        )
+        own = [_ridge(features[index == at], residuals[index == at]) for at in range(self._space.n_values)]
+        return np.asarray(shared[:, None] + np.column_stack(own))
 
     def _inputs(self, observations: Array, actions: Array) -> Array:
         own = [self._space.encode(actions)] if self._space.n_features else []

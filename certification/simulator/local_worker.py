@@ -1,59 +1,34 @@
 """Starting a worker process on this machine, and talking to it."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from spar.errors import SimulatorFault
 from spar.policy.spec import Policy
-from spar.system.processes import kill_descendants
+from spar.system.processes import kill_descendants, spawn
 from spar.task import Terms
 
 _START_SECONDS = 60
-_PROGRAM = "from spar.certification.simulator.worker import main; main()"
 Message = dict[str, Any]
-
-
-class Worker(Protocol):
-    def send(self, request: Message, policy: Policy | None = None) -> None:
-        """A job's first request carries its policy. A request for another job cancels all earlier requests."""
-
-    def wait_until_ready(self) -> None: ...
-
-    def answer(self, job: int) -> Iterator[Message | None]:
-        """Yields None while the worker is busy, and then its reply to the oldest unanswered request."""
-
-    def stop(self) -> None: ...
 
 
 class LocalWorker:
     def __init__(self, terms: Terms, folder: Path, episode_seconds: float) -> None:
-        self._connection, theirs = Pipe()
-        arguments = [str(theirs.fileno()), terms.model_dump_json(), str(folder), str(episode_seconds)]
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM, *arguments],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # a simulator's prints must not get into a command's JSON
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is the parent's to handle, and the simulator's children share this group
-        )
-        theirs.close()
+        arguments = terms.model_dump_json(), str(folder), str(episode_seconds)
+        self._process, self._connection = spawn("spar.certification.simulator.worker", *arguments)
         self._episode_seconds = episode_seconds
         self._timeout = episode_seconds + _START_SECONDS
         self._policies = tempfile.TemporaryDirectory(prefix="spar-")
         self._folder = Path(self._policies.name, "none")
 
     def send(self, request: Message, policy: Policy | None = None) -> None:
+        """A job's first request carries its policy. A request for another job cancels all earlier requests."""
         if policy:
             shutil.rmtree(self._folder, ignore_errors=True)
             policy.save(folder := Path(self._policies.name, str(request["job"])))
@@ -65,6 +40,7 @@ class LocalWorker:
         self._connection.poll(_START_SECONDS)
 
     def answer(self, job: int) -> Iterator[Message | None]:
+        """Yields None while the worker is busy, and then its reply to the oldest unanswered request."""
         heard_at = time.monotonic()
         while True:
             ready = self._connection.poll(0.1)

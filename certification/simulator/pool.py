@@ -2,31 +2,33 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import chain, cycle, islice
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from spar.arrays import Array
 from spar.certification.breaches import require_in_range
-from spar.certification.outcomes import NOTHING, OUTCOME
-from spar.certification.simulator.local_worker import LocalWorker, Message, Worker
+from spar.certification.outcomes import NOTHING, OUTCOME, Batches
+from spar.certification.simulator.local_worker import LocalWorker, Message
 from spar.errors import BadInput, SimulatorFault, require_extra
 from spar.policy.spec import Policy, Spaces
 from spar.settings import GateSettings
 from spar.simulation.seeds import seed_of
 from spar.task import Terms
 
+if TYPE_CHECKING:
+    from spar.certification.simulator.ray_worker import RayWorker
+
+Worker: TypeAlias = "LocalWorker | RayWorker"
 _REQUESTS_AHEAD = 3
-Batches = Generator[Array, None, None]
-"""Outcomes in start order. A batch is empty while there is nothing new, so the caller can attend to other things."""
 
 
-class RolloutPool:
+class RolloutPool(AbstractContextManager["RolloutPool"]):
     """Runs one policy at a time. Workers start on first use, and stay for the next."""
 
     def __init__(self, terms: Terms, gate: GateSettings, folder: Path) -> None:
@@ -99,9 +101,6 @@ class RolloutPool:
         while self._workers:
             self._workers.pop().stop()
         self._checked = None  # new workers load the simulator's code again
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -115,9 +115,8 @@ def _gap(one: Episode, other: Episode) -> float:
     steps = min(len(one), len(other))
     if not steps or one.context != other.context:
         return float(len(one) != len(other) or one.context != other.context)
-    gaps = np.maximum(
-        *(_relative(getattr(one, name), getattr(other, name), steps) for name in ("observations", "rewards"))
-    )
+    seen = _relative(one.observations, other.observations, steps)
+    gaps = np.maximum(seen, _relative(one.rewards, other.rewards, steps))
     if (len(one), one.terminated, one.flagged) != (len(other), other.terminated, other.flagged):
         gaps = np.append(gaps, 1)
     start = int(np.argmax(gaps > 0))

@@ -111,7 +111,7 @@ def _terminate() -> NoReturn:
     os._exit(0)
 
 
-def main() -> None:
+if __name__ == "__main__":
     descriptor, terms, folder, episode_seconds = sys.argv[1:]
     os.set_inheritable(int(descriptor), False)
     Worker(Connection(int(descriptor)), Terms.model_validate_json(terms), Path(folder), float(episode_seconds)).run()

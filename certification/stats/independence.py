@@ -25,10 +25,8 @@ def doubt(claim: Claim, outcomes: Array) -> str | None:
             continue
         if (values.mean(axis=0) < check.test.m - 1e-9).all():
             return f"The first episodes met the {check.name}, but all {len(outcomes):,} together do not."
-        if all(
-            _in_runs(column) and not _blocks_clear(column, m, claim)
-            for column, m in zip(values.T, check.test.m, strict=True)
-        ):
+        columns = zip(values.T, check.test.m, strict=True)
+        if all(_in_runs(column) and not _blocks_clear(column, m, claim) for column, m in columns):
             return (
                 f"The episodes are not independent: they come in runs or drift, and allowing for that they do not "
                 f"show the {check.name}. Are they sorted, or do the same users or conditions come back?"

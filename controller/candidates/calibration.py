@@ -8,10 +8,9 @@ from spar.certification.breaches import Outlier, OutOfRange
 from spar.certification.calibration import calibrate
 from spar.certification.evidence import source_for
 from spar.certification.evidence.base import Start
-from spar.certification.outcomes import NOTHING
 from spar.certification.simulator.pool import RolloutPool
 from spar.claims import Calibration
-from spar.controller.actions import commit
+from spar.controller.actions import commit, operator
 from spar.controller.rules import breaches, floors, trials
 from spar.errors import BadInput
 from spar.settings import SOURCES
@@ -47,7 +46,7 @@ def calibrate_incumbent(
         state = commit(workspace, trials.BeginCalibration(name, seed_gap()), actor)
         trial = next(t for t in workspace.ledger.calibrations(state.head.incumbent) if t.number == state.head.trials)
         start = Start(trial.first_seed, trial.started_at, trial.version)
-        with closing(source.evidence(workspace.policy(trial.version), None, start, NOTHING)) as batches:
+        with closing(source.evidence(workspace.policy(trial.version), None, start)) as batches:
             calibration = yield from calibrate(batches, trial.version, settings.task, trial.delta, settings.gate)
     except OutOfRange as error:
         commit(workspace, breach_of(incumbent, error.episode, error.outlier), actor)
@@ -66,11 +65,11 @@ def latest_calibration(workspace: Workspace, version: int) -> Calibration | None
     return next((result for result in results if result and result.task.same_returns(workspace.settings.task)), None)
 
 
-def recalibrate(workspace: Workspace, actor: str, reason: str, seconds: float | None) -> Generator[int, None, None]:
+def recalibrate(workspace: Workspace, reason: str, seconds: float | None) -> Generator[int, None, None]:
     """Set a new floor. Yields the count of episodes."""
     settings = workspace.settings
     if seconds:
         workspace = workspace.with_settings(settings.replace(gate=settings.gate.replace(calibration_seconds=seconds)))
     mean = dataset.mean_return(settings.task) if (dataset := workspace.dataset()) else None
     with RolloutPool(settings.terms, settings.gate, workspace.folder) as pool:
-        yield from calibrate_incumbent(workspace, pool, actor, set_floor=True, dataset_mean=mean, reason=reason)
+        yield from calibrate_incumbent(workspace, pool, operator(), set_floor=True, dataset_mean=mean, reason=reason)

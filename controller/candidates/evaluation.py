@@ -131,10 +131,9 @@ class Evaluation:
         trial = ledger.trial(version.trial)
         source, policy = self._source(trial.claim.source), self._workspace.policy(version.number)
         yield from source.check(policy)
-        start, recorded = Start(trial.first_seed, trial.started_at, trial.version), ledger.evidence(trial.number)
-        certificate, evidence = yield from source.certify(
-            policy, trial.claim, start, with_columns(*recorded), partial(ledger.add_evidence, trial.number)
-        )
+        recorded, record = with_columns(*ledger.evidence(trial.number)), partial(ledger.add_evidence, trial.number)
+        start = Start(trial.first_seed, trial.started_at, trial.version, recorded, record)
+        certificate, evidence = yield from source.certify(policy, trial.claim, start)
         outlier = first_outlier(evidence, trial.claim.terms.task)
         breach = outlier and breach_of(version.number, f"episode {outlier.row + 1} of trial {trial.number}", outlier)
         commit(self._workspace, trials.Judged(trial, certificate, breach))
@@ -157,10 +156,8 @@ class Evaluation:
     def _rung_claim(self, claim: Claim, candidate: Version) -> Claim:
         """A rung is not screened. It is held to its candidate's floor, with the estimator chosen for that."""
         theirs = self._workspace.ledger.trial(candidate.trial).claim
-        claim = claim.replace(floor=theirs.floor, rule=theirs.rule)
-        return (
-            claim.replace(estimator=theirs.estimator, margin=theirs.margin) if claim.source == theirs.source else claim
-        )
+        estimator = {"estimator": theirs.estimator, "margin": theirs.margin} if claim.source == theirs.source else {}
+        return claim.replace(floor=theirs.floor, rule=theirs.rule, **estimator)
 
     def _source(self, name: str) -> EvidenceSource:
         if name not in self._sources:

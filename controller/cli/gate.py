@@ -10,52 +10,37 @@ from typer import Argument, Option
 
 from spar.controller import terminal
 from spar.controller.cli import options, verdicts
-from spar.controller.cli.run import stop_on_signals
+from spar.controller.cli.call import Call, commands, stop_on_signals
 
 if TYPE_CHECKING:
     from spar.certification.inquiry import Inquiry
     from spar.certification.plan import Pilot
+    from spar.claims import Certificate
     from spar.settings import Settings
 
 app = typer.Typer()
+command = commands(app, "folder", "as_json")
 
 
 @dataclass
-class Question:
-    """The options that `certify` and `plan` share. Typer builds each from its options, and that runs it."""
+class Question(options.TaskOptions):
+    """The options that `certify` and `plan` share."""
 
     policy: Annotated[Path | None, Argument(metavar="[POLICY]", help="An ONNX file.")] = None
-    env: options.Env = None
     logs: Annotated[Path | None, Option(help="A table of steps that another policy took.")] = None
     returns: Annotated[Path | None, Option(help="A table with a column `return`, in start order.")] = None
-    column: options.Column = None
-    floor: options.Floor = None
-    return_range: options.ReturnRange = None
-    reward_range: options.RewardRange = None
-    horizon: options.Horizon = None
-    gamma: options.Gamma = None
-    delta: options.Delta = None
     max_episodes: Annotated[int | None, Option(help="[default: 2,000 in a simulator, and all of a table]")] = None
     bound: Annotated[Literal["betting", "hoeffding"] | None, Option(help="[default: betting]")] = None
-    cvar: Annotated[
-        tuple[float, float] | None, Option(metavar="SHARE FLOOR", help="A floor for the worst episodes.")
-    ] = None
+    cvar: Annotated[options.Pair, Option(metavar="SHARE FLOOR", help="A floor for the worst episodes.")] = None
     bad_event: Annotated[tuple[str, float] | None, Option(metavar="NAME RATE", help="A limit on its rate.")] = None
     context: Annotated[list[str] | None, Option(metavar="NAME=FLOOR", help="A context's floor. Repeatable.")] = None
-    exploration: options.Exploration = None
-    output: options.Output = None
-    settings_file: Annotated[
-        Path | None, Option("--settings", help="A spar.toml whose [policy] says how to read the graph.")
-    ] = None
-    logging_policy: Annotated[
-        Path | None, Option(help="The policy behind --logs: allows the doubly robust estimator.")
-    ] = None
+    settings_file: Annotated[Path | None, Option("--settings", help="A spar.toml, for its [policy] section.")] = None
+    logging_policy: Annotated[Path | None, Option(help="The policy behind --logs, for doubly robust estimates.")] = None
     logging_exploration: options.Exploration = None
     fit_logs: Annotated[Path | None, Option(help="Other logs, for its value model. [default: the first fifth]")] = None
     workers: Annotated[int | None, Option(help="Simulator processes. [default: one for each core, up to 8]")] = None
     ray_address: Annotated[str | None, Option("--ray", metavar="ADDRESS", help="Run them on a Ray cluster.")] = None
     episode_seconds: Annotated[float | None, Option(help="When a simulator counts as hung. [default: 60]")] = None
-    as_json: options.Json = False
 
     def settings(self, stored: "Settings | None" = None) -> "Settings":
         from spar.settings import Settings, from_file
@@ -66,7 +51,7 @@ class Question:
         flags |= zip(("bad_event", "bad_event_rate"), self.bad_event or (None, None), strict=True)
         mapping = {"policy": from_file(self.settings_file).get("policy", {})} if self.settings_file else {}
         settings = Settings.layered(stored.model_dump() if stored else {}, mapping, options.as_settings(flags))
-        return settings.replace(task=settings.task.with_preset())
+        return settings.with_preset()
 
     def inquiry(self) -> "AbstractContextManager[Inquiry]":
         from spar.certification.inquiry import Files, inquiry
@@ -95,8 +80,7 @@ class Certify(Question):
             certificate, evidence = terminal.follow(inquiry.certify(self.seed), "Certifying", "episodes")
         if self.out:
             folder.export(self.out, certificate, evidence, inquiry.policy)
-        verdicts.show_certificate(certificate, self.as_json)
-        raise typer.Exit(options.EXIT_CODES[certificate.verdict])
+        _exit_with(certificate, Call(as_json=self.as_json))
 
 
 @app.command("plan")
@@ -116,7 +100,8 @@ class Plan(Question):
             pilot = self._pilot()
         from spar.certification.plan import plan
 
-        verdicts.show_plan(plan(pilot), self.as_json)
+        cost = plan(pilot)
+        Call(as_json=self.as_json).tell(cost.model_dump(mode="json"), *verdicts.of_plan(cost))
 
     def _pilot(self) -> "Pilot":
         if self.env or self.logs or self.returns:
@@ -124,63 +109,59 @@ class Plan(Question):
                 return inquiry.pilot()
         from spar.controller.candidates import evaluation, submitting
 
-        workspace = options.workspace_in(self.folder)
+        workspace = Call(self.folder).workspace
         workspace = workspace.with_settings(self.settings(workspace.settings))
         policy = submitting.read(workspace, str(self.policy)) if self.policy else None
         return evaluation.pilot_for(workspace, policy, self.floor)
 
 
-@app.command()
+@command
 def calibrate(
+    call: Call,
     floor: Annotated[float | None, Option(help="Declare this floor, and measure nothing.")] = None,
     seconds: Annotated[float | None, Option(min=0.1, help="[default: gate.calibration_seconds, 30]")] = None,
     reason: options.Reason = "",
-    folder: options.Dir = options.HERE,
-    as_json: options.Json = False,
 ) -> None:
     """Set a new floor from the incumbent's return. This spends risk, and voids open certificates."""
-    from spar.controller import actions
     from spar.controller.candidates.calibration import recalibrate
     from spar.controller.operator import status
     from spar.controller.rules import floors
 
-    stop_on_signals()
-    workspace = options.workspace_in(folder)
     if floor is not None:
-        actions.commit(workspace, floors.DeclareFloor(floor, reason), actions.operator())
+        call.commit(floors.DeclareFloor(floor, reason))
     else:
-        terminal.follow(
-            recalibrate(workspace, actions.operator(), reason, seconds), "Calibrating the floor", "episodes"
-        )
-    (terminal.emit if as_json else status.show)(status.status(workspace))
+        terminal.follow(recalibrate(call.workspace, reason, seconds), "Calibrating the floor", "episodes")
+    report = status.status(call.workspace)
+    call.tell(report, *status.lines_of(report))
 
 
-@app.command()
+@command
 def export(
+    call: Call,
     version: Annotated[int | None, Argument(metavar="[VERSION]", help="[default: the incumbent]")] = None,
     out: Annotated[Path | None, Option(help="A new folder. [default: version-N]")] = None,
-    folder: options.Dir = options.HERE,
-    as_json: options.Json = False,
 ) -> None:
     """Write a version's policy, certificate and evidence to a folder, for `spar verify`."""
     from spar.controller.candidates.exporting import export_version
 
-    chosen, out, exploration = export_version(options.workspace_in(folder), version, out)
+    chosen, out, exploration = export_version(call.workspace, version, out)
     message = f"Wrote version {chosen.number} ({chosen.state}) to {out}. `spar verify {out}` checks it."
     if exploration != "none":
         message += f" It was certified with the exploration {exploration}, which policy.onnx leaves to you to add."
     facts = {"version": chosen.number, "state": chosen.state, "verdict": chosen.verdict, "exploration": exploration}
-    terminal.tell(facts | {"folder": str(out)}, message, as_json)
+    call.tell(facts | {"folder": str(out)}, message)
 
 
-@app.command()
-def verify(
-    folder: Annotated[Path, Argument(help="From `spar export` or `spar certify --out`.")], as_json: options.Json = False
-) -> None:
+@commands(app, "as_json")
+def verify(call: Call, folder: Annotated[Path, Argument(help="From `spar export` or `spar certify --out`.")]) -> None:
     """Recompute a certificate from its folder alone, and exit with the verdict. One that does not match exits 1."""
     from spar.certification.folder import verify
 
     certificate = verify(folder)
     terminal.note("The policy and the evidence match the certificate, and give the same verdict again.")
-    verdicts.show_certificate(certificate, as_json)
+    _exit_with(certificate, call)
+
+
+def _exit_with(certificate: "Certificate", call: Call) -> None:
+    call.tell(certificate.model_dump(mode="json"), *verdicts.of_certificate(certificate))
     raise typer.Exit(options.EXIT_CODES[certificate.verdict])

@@ -2,54 +2,55 @@
 
 import time
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from spar.controller import terminal
 from spar.controller.cli import logs
-from spar.controller.cli.options import EXIT_CODES, AnyService, Reason, VersionNumber, with_service
-from spar.controller.cli.run import stop_on_signals
+from spar.controller.cli.call import Call, commands
+from spar.controller.cli.options import EXIT_CODES, Reason, VersionNumber
 
+if TYPE_CHECKING:
+    from spar.controller.operator.remote import RemoteService
+    from spar.controller.operator.service import Service
+
+_Switch = Literal["hard", "polyak", "trust_region"]
 app = typer.Typer()
+command = commands(app, "folder", "controller", "as_json")
 
 
-@app.command()
-@with_service
+@command
 def submit(
-    service: AnyService,
-    as_json: bool,
+    call: Call,
     source: Annotated[str, Argument(metavar="FILE|models:/name/version")],
     wait: Annotated[bool, Option("--wait", help="Wait for the verdict, and exit with it.")] = False,
 ) -> None:
     """Register a policy as a candidate."""
     from spar.controller.operator import status
 
-    stop_on_signals()
-    version = service.submit(source)
+    version = call.service.submit(source)
     if wait:
-        version = _wait_for_verdict(service, version["version"])
+        version = _wait_for_verdict(call.service, version["version"])
     verdict = status.verdict(version["state"])
-    if as_json:
-        terminal.emit(version | {"verdict": verdict})
-    else:
-        terminal.say(f"Version {version['version']} is {_stage(version)}. {version['reason']}".strip())
-        if version["verdict"] == "pass":
-            bound, floor = terminal.number(version["lower_bound"]), terminal.number(version["floor"])
-            terminal.say(f"Its lower bound is {bound}, against a floor of {floor}.")
+    lines = [f"Version {version['version']} is {_stage(version)}. {version['reason']}".strip()]
+    if version["verdict"] == "pass":
+        bound, floor = terminal.number(version["lower_bound"]), terminal.number(version["floor"])
+        lines.append(f"Its lower bound is {bound}, against a floor of {floor}.")
+    call.tell(version | {"verdict": verdict}, *lines)
     raise typer.Exit(EXIT_CODES[verdict] if wait and verdict else 0)
 
 
-def _wait_for_verdict(service: AnyService, number: int) -> dict[str, Any]:
+def _wait_for_verdict(service: "Service | RemoteService", candidate: int) -> dict[str, Any]:
     """In a workspace where no controller is running, this process does its work meanwhile."""
     from spar.controller.operator import status
     from spar.controller.operator.service import Service
 
-    with terminal.progress(f"Evaluating version {number}", "episodes of evidence") as advance:
+    with terminal.progress(f"Evaluating version {candidate}", "episodes of evidence") as advance:
 
         def decided() -> bool:
-            advance((version := service.version(number))["episodes"])
+            advance((version := service.version(candidate))["episodes"])
             return status.verdict(version["state"]) is not None
 
         if isinstance(service, Service):
@@ -59,107 +60,90 @@ def _wait_for_verdict(service: AnyService, number: int) -> dict[str, Any]:
             control(service.workspace, until=decided)
         while not decided():
             time.sleep(0.3)
-    return service.version(number)
+    return service.version(candidate)
 
 
-@app.command()
-@with_service
-def status(service: AnyService, as_json: bool) -> None:
+@command
+def status(call: Call) -> None:
     """Show what is deployed, its live returns, the floor, the risk left and the candidates."""
-    from spar.controller.operator.status import show
+    from spar.controller.operator.status import lines_of
 
-    (terminal.emit if as_json else show)(service.status())
+    report = call.service.status()
+    call.tell(report, *lines_of(report))
 
 
-@app.command()
-@with_service
-def report(
-    service: AnyService,
-    as_json: bool,
-    out: Annotated[Path, Option(help="The file to write.")] = Path("spar-report.html"),
-) -> None:
+@command
+def report(call: Call, out: Annotated[Path, Option(help="The file to write.")] = Path("spar-report.html")) -> None:
     """Write the operator's page as one HTML file."""
     from spar.controller.operator import page
 
-    out.write_text(page.report(service.overview()), encoding="utf-8")
-    terminal.tell({"file": str(out)}, f"Wrote {out}.", as_json)
+    out.write_text(page.report(call.service.overview()), encoding="utf-8")
+    call.tell({"file": str(out)}, f"Wrote {out}.")
 
 
-@app.command()
-@with_service
+@command
 def approve(
-    service: AnyService,
-    as_json: bool,
+    call: Call,
     version: VersionNumber,
-    switch: Annotated[
-        Literal["hard", "polyak", "trust_region"] | None, Option(help="[default: promotion.switch]")
-    ] = None,
+    switch: Annotated[_Switch | None, Option(help="[default: promotion.switch]")] = None,
     reason: Reason = "",
 ) -> None:
     """Deploy a candidate that has passed."""
-    result = service.act("approve", version=version, switch=switch, reason=reason)
+    result = call.service.act("approve", version=version, switch=switch, reason=reason)
     done = {
         "deployed": "is deployed.",
         "switching": "is approved. The controller climbs its ladder.",
         "awaiting_approval": "has your approval, and waits for another operator's.",
     }
-    terminal.tell(result, f"Version {version} {done[result['state']]}", as_json)
+    call.tell(result, f"Version {version} {done[result['state']]}")
 
 
-@app.command()
-@with_service
-def reject(service: AnyService, as_json: bool, version: VersionNumber, reason: Reason = "") -> None:
+@command
+def reject(call: Call, version: VersionNumber, reason: Reason = "") -> None:
     """Turn a candidate down."""
-    result = service.act("reject", version=version, reason=reason)
-    terminal.tell(result, f"Version {version} is rejected.", as_json)
+    result = call.service.act("reject", version=version, reason=reason)
+    call.tell(result, f"Version {version} is rejected.")
 
 
-@app.command()
-@with_service
+@command
 def rollback(
-    service: AnyService,
-    as_json: bool,
+    call: Call,
     to: Annotated[int | None, Option(metavar="VERSION", help="[default: the one before]")] = None,
     reason: Reason = "",
 ) -> None:
     """Revoke the deployed version, go back to an earlier one, and cancel open candidates."""
-    result = service.act("rollback", version=to, reason=reason)
-    terminal.tell(result, f"Version {result['deployed']} is deployed again. The one it replaces is revoked.", as_json)
+    result = call.service.act("rollback", version=to, reason=reason)
+    call.tell(result, f"Version {result['deployed']} is deployed again. The one it replaces is revoked.")
 
 
-@app.command()
-@with_service
-def clear(service: AnyService, as_json: bool, version: VersionNumber, reason: Reason = "") -> None:
+@command
+def clear(call: Call, version: VersionNumber, reason: Reason = "") -> None:
     """Lift a version's revocation."""
-    result = service.act("clear", version=version, reason=reason)
-    terminal.tell(result, f"Version {version} is cleared, and {_stage(result)}.", as_json)
+    result = call.service.act("clear", version=version, reason=reason)
+    call.tell(result, f"Version {version} is cleared, and {_stage(result)}.")
 
 
-@app.command()
-@with_service
-def pause(service: AnyService, as_json: bool, reason: Reason = "") -> None:
+@command
+def pause(call: Call, reason: Reason = "") -> None:
     """Stop promotions and canaries. Serving, certification, the monitor and rollback go on."""
-    terminal.tell(service.act("pause", reason=reason), "Promotion is paused.", as_json)
+    call.tell(call.service.act("pause", reason=reason), "Promotion is paused.")
 
 
-@app.command()
-@with_service
-def resume(service: AnyService, as_json: bool, reason: Reason = "") -> None:
+@command
+def resume(call: Call, reason: Reason = "") -> None:
     """Allow promotions again, after a pause, an alarm or a restore."""
-    terminal.tell(service.act("resume", reason=reason), "Promotion is allowed.", as_json)
+    call.tell(call.service.act("resume", reason=reason), "Promotion is allowed.")
 
 
-@app.command()
-@with_service
+@command
 def dismiss(
-    service: AnyService,
-    as_json: bool,
+    call: Call,
     breach: Annotated[int, Argument(metavar="BREACH", help="Its number, from `spar status`.")],
     reason: Reason = "",
 ) -> None:
     """Set aside an episode outside the declared range, because it was misreported."""
-    result = service.act("dismiss", breach=breach, reason=reason)
-    terminal.tell(result, f"Breach {breach} is dismissed.", as_json)
+    result = call.service.act("dismiss", breach=breach, reason=reason)
+    call.tell(result, f"Breach {breach} is dismissed.")
 
 
 def _stage(version: dict[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from spar.controller import terminal
 from spar.controller.terminal import number
 
 if TYPE_CHECKING:
@@ -10,9 +9,7 @@ if TYPE_CHECKING:
     from spar.claims import Certificate
 
 
-def show_certificate(certificate: "Certificate", as_json: bool) -> None:
-    if as_json:
-        return terminal.emit(certificate.model_dump(mode="json"))
+def of_certificate(certificate: "Certificate") -> list[str]:
     claim = certificate.claim
     low, high = claim.terms.task.declared_range
     lines = [
@@ -33,15 +30,11 @@ def show_certificate(certificate: "Certificate", as_json: bool) -> None:
     for finding in certificate.findings:
         met = "Met      " if finding.met else "Not shown"
         lines.append(f"{met} {finding.name}: a bound of {number(finding.bound)}, against {number(finding.required)}")
-    return terminal.say(*lines)
+    return lines
 
 
-def show_plan(plan: "Plan", as_json: bool) -> None:
-    if as_json:
-        return terminal.emit(plan.model_dump(mode="json"))
-    lucky, unlucky = (
-        f"{count:,}" if count else "never" for count in (plan.episodes_if_lucky, plan.episodes_if_unlucky)
-    )
+def of_plan(plan: "Plan") -> list[str]:
+    lucky, unlucky = (f"{n:,}" if n else "never" for n in (plan.episodes_if_lucky, plan.episodes_if_unlucky))
     cost = f"about {plan.episodes:,} episodes" if plan.episodes else "no number of episodes is likely to do"
     lines = [
         f"To clear {number(plan.floor)} at a risk of {plan.delta:.3g}: {cost}"
@@ -51,10 +44,8 @@ def show_plan(plan: "Plan", as_json: bool) -> None:
         f"Spread    from {lucky} to {unlucky}, allowing for the pilot's luck (10th to 90th percentile)",
     ]
     if plan.max_episodes:
-        lines.append(
-            f"Budget    {plan.max_episodes:,} episodes, enough in {plan.chance_within_budget:.0%} of resamples"
-        )
-    return terminal.say(*lines, *filter(None, [plan.obstacle]))
+        lines.append(f"Budget    {plan.max_episodes:,} episodes, enough in {plan.chance_within_budget:.0%} of samples")
+    return [*lines, *filter(None, [plan.obstacle])]
 
 
 def _duration(seconds: float) -> str:

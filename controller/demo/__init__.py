@@ -5,20 +5,20 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
+from spar.controller.terminal import Report
 from spar.errors import require_extra
 
 
-def run_demo(folder: Path | None, seed: int, seconds: int, promotions: int | None, as_json: bool) -> None:
+def run_demo(folder: Path | None, seed: int, seconds: int, promotions: int | None) -> tuple[Report, list[str]]:
     for module, extra in (("mujoco", "mujoco"), ("torch", "train"), ("matplotlib", "train")):
         require_extra(module, extra)
     # Settings meant for real work must not reach the demo: it would move `champion` in a real registry.
-    for name in [
-        name for name in os.environ if name.upper().startswith(("SPAR_", "MLFLOW_TRACKING_", "MLFLOW_REGISTRY_"))
-    ]:
-        del os.environ[name]
+    for name in list(os.environ):
+        if name.upper().startswith(("SPAR_", "MLFLOW_TRACKING_", "MLFLOW_REGISTRY_")):
+            del os.environ[name]
     from spar.controller.demo import report
     from spar.controller.demo.script import perform
 
     with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="spar-demo-") as directory:
         story = perform(Path(directory).resolve(), seed, seconds, promotions)
-        report.show(story, (folder or Path()) / "spar-demo.png", kept=folder is not None, as_json=as_json)
+        return report.summary(story, (folder or Path()) / "spar-demo.png", kept=folder is not None)

@@ -9,34 +9,24 @@ from matplotlib.figure import Figure
 from spar.controller import terminal
 from spar.controller.demo.script import MEASURED_EPISODES, Story
 from spar.controller.operator import status
-from spar.controller.terminal import number
+from spar.controller.terminal import Report, number
 
 
-def show(story: Story, picture: Path, kept: bool, as_json: bool) -> None:
-    state = story.workspace.ledger.state()
+def summary(story: Story, picture: Path, kept: bool) -> tuple[Report, list[str]]:
+    state = (ledger := story.workspace.ledger).state()
     start, final = story.measured[1], story.final_return
     _plot(story, picture)
-    if as_json:
-        versions = [status.describe(v) | {"measured": story.measured.get(v.number)} for v in state.versions.values()]
-        summary = {"deployed": state.head.incumbent, "start_return": start, "final_return": final}
-        return terminal.emit(summary | {"versions": versions, "plot": str(picture)})
-    terminal.say("")
-    terminal.table(
-        ["Version", "State", "Floor", "Lower bound", "Measured", "Origin"],
-        [
-            (v.number, v.state, number(v.floor), number(v.lower_bound), number(story.measured.get(v.number)), v.origin)
-            for v in state.versions.values()
-        ],
-    )
-    keep = (
-        f"`spar status --dir {story.workspace.folder}` shows the workspace." if kept else "--dir keeps the workspace."
-    )
-    return terminal.say(
-        "",
+    versions = [status.describe(v) | {"measured": story.measured.get(v.number)} for v in state.versions.values()]
+    report = {"deployed": state.head.incumbent, "start_return": start, "final_return": final}
+    numbers = "floor", "lower_bound", "measured"
+    rows = [(v["version"], v["state"], *(number(v[name]) for name in numbers), v["origin"]) for v in versions]
+    keep = f"`spar status --dir {story.workspace.folder}` shows" if kept else "--dir keeps"
+    return report | {"versions": versions, "plot": str(picture)}, [
+        *("", *terminal.table(["Version", "State", "Floor", "Lower bound", "Measured", "Origin"], rows), ""),
         f"Version {state.head.incumbent} is deployed. It averages {number(final)} on {MEASURED_EPISODES} fresh "
         f"episodes: {final / start:.1f} times the {number(start)} at the start.",
-        f"All {story.workspace.ledger.verify()['id']} audit events verify. The plot is {picture}. {keep}",
-    )
+        f"All {ledger.verify()['id']} audit events verify. The plot is {picture}. {keep} the workspace.",
+    ]
 
 
 def _plot(story: Story, path: Path) -> None:
@@ -49,9 +39,7 @@ def _plot(story: Story, path: Path) -> None:
     events = list(workspace.ledger.events())
     moments = [max(datetime.fromisoformat(event["time"]).timestamp() - story.began, 0) for event in events]
     deployed = [story.measured[event["deployed"]] for event in events]
-    axes.step(
-        [*moments, times[-1]], [*deployed, deployed[-1]], where="post", color="tab:blue", lw=2.5, label="Deployed"
-    )
+    axes.step([*moments, times[-1]], deployed + deployed[-1:], where="post", color="tab:blue", lw=2.5, label="Deployed")
 
     lines = workspace.metrics.read_text().splitlines() if workspace.metrics.exists() else []
     rows = [row for row in map(json.loads, lines) if row["learner_return"] is not None]

@@ -6,9 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from spar.client import Client
-from spar.controller.demo.starter import HOPPER
 from spar.simulation import seeds
 from spar.simulation.environment import make_env
+from spar.task import Task
+
+HOPPER = Task(env="Hopper-v5").with_preset()
+STARTER = Path(__file__).with_name("hopper.onnx")
+"""A mediocre policy, which `benchmarks/demo_policy.py` makes."""
 
 
 class Played(NamedTuple):

@@ -12,9 +12,7 @@ from spar.certification.simulator.pool import RolloutPool
 from spar.client import Client
 from spar.controller import actions, terminal
 from spar.controller.candidates import submitting
-from spar.controller.demo.robot import Played, Robot
-from spar.controller.demo.starter import HOPPER, STARTER
-from spar.controller.operator import status
+from spar.controller.demo.robot import HOPPER, STARTER, Played, Robot
 from spar.controller.operator.narration import Narrator, sentence
 from spar.controller.rules import promotion
 from spar.controller.supervisor import Supervisor
@@ -23,7 +21,7 @@ from spar.controller.workspace.init import create_workspace
 from spar.controller.workspace.installing import require_unused
 from spar.data.loading import write_d4rl
 from spar.errors import SparError
-from spar.ledger import Stage
+from spar.ledger import OPEN, Stage
 from spar.ledger.access import ACTING, listen
 from spar.policy.loading import read_policy
 from spar.policy.runner import Runner
@@ -66,9 +64,7 @@ def perform(folder: Path, seed: int, seconds: int, promotions: int | None) -> St
     ):
         demo = _Demo(workspace, supervisor, Robot(client, seed))
         demo.wait(lambda: _listening(port), "the server to start")
-        terminal.note(
-            f"• The server, the controller and the trainer are up. A Hopper is asking port {port} for actions."
-        )
+        terminal.note(f"• The server, the controller and the trainer are up. A Hopper asks port {port} for actions.")
         demo.submit_a_bad_candidate()
         demo.learn(seconds, promotions)
         demo.deploy_the_best()
@@ -118,9 +114,7 @@ class _Demo:
             tensor.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), tensor.name))
         onnx.save(model, path := self._workspace.folder / "bad.onnx")
         bad = submitting.submit(self._workspace, str(path), ACTOR).number
-        self.wait(
-            lambda: status.verdict(self._ledger.state().versions[bad].state) is not None, "its verdict", self._play
-        )
+        self.wait(lambda: self._ledger.state().versions[bad].state not in OPEN, "its verdict", self._play)
 
     def learn(self, seconds: int, promotions: int | None) -> None:
         terminal.note(f"• The trainer learns for up to {seconds} s. Only certified candidates reach the Hopper.")
@@ -147,9 +141,7 @@ class _Demo:
                 batches = pool.outcomes(self._workspace.policy(version), first, range(MEASURED_EPISODES))
                 return float(np.concatenate(list(batches))["return"].mean())
 
-            measured = self.story.measured = {
-                version: measure(version) for version in state.versions if state.may_serve(version)
-            }
+            measured = self.story.measured = {own: measure(own) for own in filter(state.may_serve, state.versions)}
             best = max((version for version in measured if version != 1), key=measured.__getitem__, default=1)
             # Measured again, because the best of several measurements is likely a lucky one.
             self.story.final_return = measure(best)

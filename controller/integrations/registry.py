@@ -54,7 +54,7 @@ class Registry:
         self._revision, self._polled_at, self._challenger = 0, -math.inf, ""
         self._curves: tuple[str, int] | None = None
         self._experiment = self._ensure_experiment()
-        if not any(model.name == self._name for model in self._client.search_registered_models(self._name_filter())):
+        if self._name not in (model.name for model in self._client.search_registered_models(f"name = '{self._name}'")):
             self._client.create_registered_model(self._name)
         identity, token = workspace.ledger.state().head.workspace, None
         versions = workspace.ledger.state().versions
@@ -194,9 +194,8 @@ class Registry:
         match = re.fullmatch(rf"models:/{re.escape(self._name)}/(\d+)", version.origin)
         with suppress(BadInput):
             if match and read(self._workspace, version.origin).digest == version.digest:
-                return (
-                    None if "spar.workspace" in self._client.get_model_version(self._name, match[1]).tags else match[1]
-                )
+                tags = self._client.get_model_version(self._name, match[1]).tags
+                return None if "spar.workspace" in tags else match[1]
         return None
 
     def _ensure_experiment(self) -> str:
@@ -205,12 +204,8 @@ class Registry:
             return str(experiment.experiment_id)
         # A database has no artifact store of its own, and the default is the current directory.
         local = not tracking_uri(self._workspace).startswith(("http", "databricks"))
-        return str(
-            self._client.create_experiment(name, (self._workspace.folder / "mlartifacts").as_uri() if local else None)
-        )
-
-    def _name_filter(self) -> str:
-        return f"name = '{self._name}'"
+        artifacts = (self._workspace.folder / "mlartifacts").as_uri() if local else None
+        return str(self._client.create_experiment(name, artifacts))
 
 
 def _identity(state: State, version: Version, run: str) -> dict[str, str]:

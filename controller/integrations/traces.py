@@ -10,7 +10,8 @@ from typing import Any
 from spar.controller.background import Cursor, moment
 from spar.errors import Unavailable
 from spar.ledger import OPEN, Ledger, Stage, Version
-from spar.ledger.audit import Event, written
+from spar.ledger.audit import written
+from spar.ledger.records import Event
 from spar.system import telemetry
 from spar.workspace import Workspace
 

@@ -9,7 +9,8 @@ from spar.controller.background import Cursor
 from spar.controller.operator.remote import request
 from spar.errors import Unavailable
 from spar.ledger import Stage
-from spar.ledger.audit import Event, written
+from spar.ledger.audit import written
+from spar.ledger.records import Event
 from spar.workspace import Workspace
 
 _SENT_KINDS = ("promoted", "rolled_back", "halted", "rewards_missing", "registry_drift", "range_breached")
@@ -25,9 +26,8 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
     def send() -> None:
         for event in cursor.unsent():
             if kind := _kind(event, workspace):
-                body = json.dumps(
-                    {"type": kind, "workspace": identity} | {k: v for k, v in event.items() if k in _FIELDS}
-                )
+                facts = {name: value for name, value in event.items() if name in _FIELDS}
+                body = json.dumps({"type": kind, "workspace": identity} | facts)
                 now = int(time.time())
                 signature = hmac.new(secret.get_secret_value().encode(), f"{now}.{body}".encode(), "sha256")
                 headers = {"content-type": "application/json", "spar-signature": f"t={now},v1={signature.hexdigest()}"}

@@ -7,8 +7,10 @@ import tempfile
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
@@ -18,7 +20,8 @@ from fastapi.responses import HTMLResponse, JSONResponse
 
 from spar.controller import actions
 from spar.controller.operator import metrics, page
-from spar.controller.operator.service import ActionRequest, Kind, Report, Service
+from spar.controller.operator.service import ActionRequest, Kind, Service
+from spar.controller.terminal import Report
 from spar.errors import BadInput, Refused, SparError
 from spar.ledger.access import OPERATING, Keys, is_local_caller, listen
 from spar.policy.loading import MAX_GRAPH_BYTES
@@ -32,6 +35,13 @@ DEFAULT_PORT = 8400
 _MAX_REQUEST_BYTES = 2**16
 _PUBLIC = ("/", "/healthz", "/openapi.json")
 """These paths need no token, because they reveal nothing about the workspace."""
+QUERIES: dict[str, Callable[..., Report]] = {
+    "status": Service.status,
+    "overview": Service.overview,
+    "versions/{number}": Service.version,
+    "audit/deployed": Service.deployed_at,
+    "audit/verify": Service.verify,
+}
 router = APIRouter()
 
 
@@ -65,24 +75,6 @@ def prometheus(service: Caller) -> Response:
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
-@router.get("/v1/status")
-def status(service: Caller) -> Report:
-    """As `spar status --json` gives it."""
-    return service.status()
-
-
-@router.get("/v1/overview")
-def overview(service: Caller) -> Report:
-    """The status, with each candidate's bound as evidence arrived and the latest audit events."""
-    return service.overview()
-
-
-@router.get("/v1/versions/{number}")
-def version(service: Caller, number: int) -> Report:
-    """One version's state and verdict."""
-    return service.version(number)
-
-
 @router.get("/v1/audit")
 def audit(
     service: Caller,
@@ -93,16 +85,11 @@ def audit(
     return {"events": list(service.events(after, count)), "revision": service.revision()}
 
 
-@router.get("/v1/audit/deployed")
-def deployed(service: Caller, at: str) -> Report:
-    """Which version was deployed at an ISO time."""
-    return service.deployed_at(at)
-
-
-@router.get("/v1/audit/verify")
-def verify(service: Caller, head: str | None = None) -> Report:
-    """Check the hash chain, and that it still holds an earlier head."""
-    return service.verify(head)
+for path, query in QUERIES.items():
+    first, *rest = signature(query).parameters.values()
+    endpoint: Any = partial(query)  # the same method, with FastAPI supplying `self`
+    endpoint.__signature__ = Signature([first.replace(annotation=Caller), *rest])
+    router.get(f"/v1/{path}", name=query.__name__, description=query.__doc__)(endpoint)
 
 
 @router.post("/v1/candidates")

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from spar.errors import Unavailable
 from spar.ledger import Ledger
-from spar.ledger.audit import Event
+from spar.ledger.records import Event
 
 log = logging.getLogger(__name__)
 

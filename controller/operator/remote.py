@@ -11,20 +11,18 @@ from urllib.parse import urlencode, urlsplit
 
 import httpx
 
+from spar.controller.terminal import Report
 from spar.errors import BadInput, Refused, Unavailable, first_line
 
-Report = dict[str, Any]
 _system_certificates = cache(ssl.create_default_context)
 logging.getLogger("httpx").setLevel(logging.WARNING)  # it would log each URL, and a webhook's is a secret
 
 
 def request(method: str, url: str, headers: dict[str, str], body: bytes | None, seconds: float) -> httpx.Response:
     """It follows no redirect and uses no proxy, so what it sends goes nowhere else. Errors name only the host."""
-    host, trusted = urlsplit(url).netloc.rpartition("@")[2], _system_certificates()
+    host, tls = urlsplit(url).netloc.rpartition("@")[2], _system_certificates()
     try:
-        return httpx.request(
-            method, url, headers=headers, content=body, timeout=seconds, verify=trusted, trust_env=False
-        )
+        return httpx.request(method, url, headers=headers, content=body, timeout=seconds, verify=tls, trust_env=False)
     except (ValueError, httpx.InvalidURL, httpx.LocalProtocolError):
         raise BadInput(f"The URL or the token for {host} holds something that cannot be sent.") from None
     except httpx.HTTPError as error:

@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from spar.controller import actions
 from spar.controller.operator import status
 from spar.controller.rules import breaches, promotion
+from spar.controller.terminal import Report
 from spar.errors import BadInput, Refused
-from spar.ledger.audit import Event
+from spar.ledger.records import Event
 from spar.record import Record
 from spar.settings import Switch
 from spar.workspace import Workspace
 
 Kind = Literal["approve", "reject", "rollback", "clear", "pause", "resume", "dismiss"]
-Report = dict[str, Any]
 
 
 class ActionRequest(Record):
@@ -34,10 +35,17 @@ class Service:
     def __init__(self, workspace: Workspace, actor: str) -> None:
         self.workspace, self._actor = workspace, actor
 
+    @classmethod
+    def at(cls, folder: Path) -> Self:
+        """For a command in the workspace. It opens even without good settings, so that a rollback always works."""
+        return cls(Workspace(folder, rescue=True), actions.operator())
+
     def status(self) -> Report:
+        """As `spar status --json` gives it."""
         return status.status(self.workspace)
 
     def overview(self) -> Report:
+        """The status, with each candidate's bound as evidence arrived and the latest audit events."""
         from spar.controller.operator.overview import overview
 
         return overview(self.workspace)
@@ -57,9 +65,8 @@ class Service:
         elif kind == "approve":
             state = actions.approve(workspace, version, request.switch, reason, actor)
         else:
-            state = actions.commit(
-                workspace, (promotion.Reject if kind == "reject" else promotion.Clear)(version, reason), actor
-            )
+            event = promotion.Reject if kind == "reject" else promotion.Clear
+            state = actions.commit(workspace, event(version, reason), actor)
         stage = version and state.versions[version].state
         return {"version": version, "state": stage, "deployed": state.head.incumbent, "paused": state.head.paused}
 
@@ -80,15 +87,17 @@ class Service:
     def events(self, after: int = 0, count: int | None = None) -> Iterator[Event]:
         return self.workspace.ledger.events(after, count)
 
-    def deployed_at(self, time: str) -> Report:
+    def deployed_at(self, at: str) -> Report:
+        """Which version was deployed at an ISO time."""
         try:
-            moment = datetime.fromisoformat(time)
+            moment = datetime.fromisoformat(at)
             moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)  # as the log's own times are shown
             return {"time": moment.isoformat(), "deployed": self.workspace.ledger.deployed_at(moment)}
         except (ValueError, OverflowError):
-            raise BadInput(f"{time!r} is not a time such as 2027-01-31T14:05:00Z.") from None
+            raise BadInput(f"{at!r} is not a time such as 2027-01-31T14:05:00Z.") from None
 
-    def verify(self, head: str | None) -> Report:
+    def verify(self, head: str | None = None) -> Report:
+        """Check the hash chain, and that it still holds an earlier head."""
         try:
             last = self.workspace.ledger.verify(None if head is None else head.strip().lower())
         except Refused as error:

@@ -1,6 +1,7 @@
 """What an operator wants to know of a workspace."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from spar.certification import risk
@@ -11,6 +12,7 @@ from spar.controller.rules import breaches, floors
 from spar.controller.terminal import number
 from spar.ledger import OPEN, Stage, State, Version
 from spar.ledger.lease import roles_held
+from spar.ledger.records import MonitorNote
 from spar.workspace import Workspace
 
 _CLOSED_SHOWN = 20
@@ -22,12 +24,11 @@ def status(workspace: Workspace) -> dict[str, Any]:
     head, floor, incumbent = state.head, state.floor, state.incumbent
     closed = state.versions.in_stage(set(Stage) - OPEN - {Stage.DEPLOYED, Stage.RETIRED}, _CLOSED_SHOWN)
     running = roles_held(workspace.ledger)
-    notes = workspace.ledger.notes() if "controller" in running else {}
-    monitor = notes.get("monitor", {})
-    errors = {key.removeprefix(ERROR_TOPIC): note for key, note in notes.items() if key.startswith(ERROR_TOPIC)}
+    notes: Callable[..., Any] = workspace.ledger.notes if "controller" in running else lambda *_: {}
+    note, errors = notes(MonitorNote, "monitor").get(""), notes(str, ERROR_TOPIC)
     if problem := workspace.without_settings or workspace.file.problem:
         errors["settings"] = problem
-    monitor = monitor if monitor.get("version") == head.incumbent else None
+    monitor = note.model_dump() if note and note.version == head.incumbent else None
     left = risk.left(head, settings.gate)
     calibration = floor.calibration if floor else None
     return {
@@ -55,7 +56,7 @@ def status(workspace: Workspace) -> dict[str, Any]:
         ],
         "monitor": monitor,
         "running": running,
-        "page": notes.get("page"),
+        "page": notes(str, "page").get(""),
         "troubles": errors,
         "warnings": [*_warnings(state, workspace, monitor), *errors.values()],
     }
@@ -92,7 +93,7 @@ def watching(report: dict[str, Any]) -> str:
     return f"{seen}; held to {number(monitor['level'])}, and {monitor['suspicion']:.0%} of the way to an alarm"
 
 
-def show(report: dict[str, Any]) -> None:
+def lines_of(report: dict[str, Any]) -> list[str]:
     deployed, spending = report["deployed"], report["risk"]
     standing = "not certified: it is the first policy"
     if deployed["certified"]:
@@ -114,13 +115,10 @@ def show(report: dict[str, Any]) -> None:
     lines.append(f"Live      {watching(report)}")
     if report["page"]:
         lines.append(f"Page      {report['page']}")
-    terminal.say(*lines, *(f"Note      {warning}" for warning in report["warnings"]))
-    if report["candidates"]:
-        terminal.say("")
-        rows = [
-            (c["version"], c["state"], number(c["lower_bound"]), c["origin"], c["reason"]) for c in report["candidates"]
-        ]
-        terminal.table(["Version", "State", "Bound", "Origin", "Why"], rows)
+    lines += [f"Note      {warning}" for warning in report["warnings"]]
+    listed = report["candidates"]
+    rows = [(c["version"], c["state"], number(c["lower_bound"]), c["origin"], c["reason"]) for c in listed]
+    return [*lines, "", *terminal.table(["Version", "State", "Bound", "Origin", "Why"], rows)] if rows else lines
 
 
 def _regime(calibration: Calibration | None, workspace: Workspace) -> str | None:
@@ -147,9 +145,7 @@ def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None
         if calibration.version == state.head.incumbent and calibration.mean < floor.value:
             warnings.append("The deployed policy measures under the floor. The guarantee covers only its successors.")
         if not calibration.tight and floor.basis == "calibrated":
-            warnings.append(
-                "Calibration ran out of time before its bounds were tight. A longer one would likely lower the floor."
-            )
+            warnings.append("Calibration ran out of time with loose bounds. A longer one would likely lower the floor.")
     if gate.delta > risk.budget(state.head, gate):
         warnings.append(f"gate.delta is {gate.delta:g}, but it cannot be raised once risk has been spent.")
     for version in state.candidates:

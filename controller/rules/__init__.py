@@ -12,11 +12,8 @@ def decide(state: State, event: Event, settings: Settings, now: float) -> Change
     if change is None:
         return None
     # Whatever changes the incumbent, or lifts a halt, gives the monitor a fresh start.
-    was = state.head
-    rows = tuple(
-        row.replace(watched_since=now)
-        if isinstance(row, Head) and (row.incumbent != was.incumbent or (was.halt and not row.halt))
-        else row
-        for row in change.rows
-    )
-    return replace(change, rows=rows)
+    was, rows = state.head, list(change.rows)
+    for at, row in enumerate(rows):
+        if isinstance(row, Head) and (row.incumbent != was.incumbent or (was.halt and not row.halt)):
+            rows[at] = row.replace(watched_since=now)
+    return replace(change, rows=tuple(rows))

@@ -34,9 +34,7 @@ class Alarm(Event):
             else:
                 target, reason = state.after(back).head.incumbent, self.reason
                 if target == head.fell_back_to:
-                    reason += (
-                        f" It is the second to fail after version {target}, so certificates may mislead. {_PAUSED}"
-                    )
+                    reason += f" It is the second to fail after version {target}, so distrust certificates. {_PAUSED}"
                     head = head.replace(paused=True)
                 _, *versions = back.rows
                 head = head.replace(incumbent=target, fell_back_to=target)

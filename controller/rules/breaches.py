@@ -41,9 +41,8 @@ class Dismiss(Event):
             raise BadInput(f"There is no breach {self.breach} to dismiss. `spar status` lists them.")
         if not self.reason.strip():
             raise BadInput("Say with --reason why that episode cannot happen, such as a fault in how it was reported.")
-        return Change(
-            "breach_dismissed", None, f"Breach {breach.number}. {self.reason}", (breach.replace(dismissed=True),)
-        )
+        reason = f"Breach {breach.number}. {self.reason}"
+        return Change("breach_dismissed", None, reason, (breach.replace(dismissed=True),))
 
 
 def obstacle(state: State, settings: Settings) -> str | None:

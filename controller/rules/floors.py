@@ -1,7 +1,5 @@
 """Changing the floor, which voids every open certificate."""
 
-from typing import Literal
-
 from spar.claims import Calibration
 from spar.controller.rules.event import Event
 from spar.errors import BadInput, Refused
@@ -57,18 +55,14 @@ class Reinstate(Event):
         if floor is None or mismatch(state, settings) or (floor.value, floor.terms) != (before.value, before.terms):
             return None
         later = (state.versions[number] for number in range(version.number + 1, len(state.versions) + 1))
-        if (
-            (version.state, version.floor_id, version.screened_against)
-            != (Stage.STALE, before.id, state.head.incumbent)
-            or version.rung_of
-            or any(other.digest == version.digest for other in later)
-        ):
+        unchanged = (version.floor_id, version.screened_against) == (before.id, state.head.incumbent)
+        resubmitted = any(other.digest == version.digest for other in later)
+        if version.state is not Stage.STALE or version.rung_of or resubmitted or not unchanged:
             return None
         reason = "The edit of the settings that made it stale has been undone."
         stage = Stage.AWAITING_APPROVAL if version.verdict == "pass" else Stage.CERTIFYING
-        return Change(
-            "reinstated", version.number, reason, (version.becomes(stage, reason, floor_id=floor.id, switch=None),)
-        )
+        row = version.becomes(stage, reason, floor_id=floor.id, switch=None)
+        return Change("reinstated", version.number, reason, (row,))
 
 
 class DeclareFloor(Event):
@@ -104,13 +98,7 @@ def risen(state: State, promoted: Version, settings: Settings) -> Floor | None:
     return _next(state, settings, value, "risen", state.floor.calibration) if value > state.floor.value else None
 
 
-def _next(
-    state: State,
-    settings: Settings,
-    value: float,
-    basis: Literal["declared", "calibrated", "risen"],
-    calibration: Calibration | None = None,
-) -> Floor:
+def _next(state: State, settings: Settings, value: float, basis: str, calibration: Calibration | None = None) -> Floor:
     _, top = settings.task.declared_range
     if not value < top:
         raise BadInput(f"The floor {value:g} must be under the top of the range of returns, {top:g}.")

@@ -79,9 +79,8 @@ class Reject(Event):
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
         version = in_stage(state, self.version, *OPEN)
-        return Change(
-            "rejected", version.number, self.reason, tuple(closed(state, version, Stage.REJECTED, self.reason))
-        )
+        rows = closed(state, version, Stage.REJECTED, self.reason)
+        return Change("rejected", version.number, self.reason, tuple(rows))
 
 
 class Rollback(Event):
@@ -156,9 +155,8 @@ def _require_promotable(state: State, version: Version, settings: Settings) -> N
 def _promote(state: State, version: Version, settings: Settings, reason: str) -> Change:
     # A rollback leaves a whole ladder, not one rung of it.
     on_a_ladder = version.rung_of or version.state is Stage.SWITCHING
-    deployed = version.becomes(
-        Stage.DEPLOYED, reason, fallback=version.fallback if on_a_ladder else state.head.incumbent
-    )
+    fallback = version.fallback if on_a_ladder else state.head.incumbent
+    deployed = version.becomes(Stage.DEPLOYED, reason, fallback=fallback)
     head = state.head.replace(incumbent=version.number)
     rows: list[Row] = [state.incumbent.becomes(Stage.RETIRED, f"Replaced by version {version.number}.")]
     if floor := floors.risen(state, version, settings):

@@ -73,9 +73,7 @@ def restore(path: Path, folder: Path) -> Workspace:
             for version in ledger.state().versions.values():
                 if workspace.policies.bundle(version.digest) is None:
                     raise BadInput(f"{path} is an incomplete backup: version {version.number} is missing or damaged.")
-            reason = (
-                f"From a backup that ends at {last['time'][:19]} UTC. Later rollbacks and revocations are not in it."
-            )
+            reason = f"From a backup that ends at {last['time'][:19]} UTC, and lacks later rollbacks and revocations."
             # The lost ledger may have used the seeds that come next.
             actions.commit(workspace, workspaces.Restored(reason, 2**22 + secrets.randbelow(2**22)), actions.operator())
         compact(workspace.experience)

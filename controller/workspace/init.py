@@ -2,6 +2,7 @@
 
 import secrets
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 
 from spar.certification.simulator.pool import RolloutPool
@@ -15,11 +16,23 @@ from spar.errors import BadInput
 from spar.ledger import Ledger
 from spar.policy.loading import read_policy
 from spar.policy.spec import Policy, Spaces
-from spar.settings import SOURCES, Settings
+from spar.settings import SOURCES, Layer, Settings, from_environment, from_file
 from spar.settings_file import SETTINGS_FILE
 from spar.simulation import seeds
 from spar.system.files import write_durably
 from spar.workspace import LEDGER_FILE, Workspace
+
+_OF_THIS_MACHINE = ("server", "operator", "registry", "storage")
+
+
+def first_settings(folder: Path, flags: Layer, dataset: Path | None, columns: Mapping[str, str]) -> Settings:
+    """What shapes the floor is written down. Addresses and secrets stay in the environment."""
+    if dataset and (dataset := dataset.resolve()).is_relative_to(folder):
+        dataset = dataset.relative_to(folder)
+    lasting = {name: section for name, section in from_environment().items() if name not in _OF_THIS_MACHINE}
+    own = from_file(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).exists() else {}
+    training = {"dataset": dataset, "columns": columns or None}
+    return Settings.layered(own, lasting, flags, {"training": training}).with_preset()
 
 
 def create_workspace(folder: Path, settings: Settings, policy_file: Path | None) -> Workspace:
@@ -45,9 +58,8 @@ def _create(folder: Path, settings: Settings, policy_file: Path | None, pool: Ro
         if spaces:
             dataset = dataset.fitted(spaces, ordered=bool(settings.policy.inputs))
         dataset.require_in_range(task)
-        terminal.note(
-            f"The data set has {dataset.steps:,} steps in {len(dataset.episodes):,} episodes.", *dataset.remarks
-        )
+        size = f"{dataset.steps:,} steps in {len(dataset.episodes):,} episodes"
+        terminal.note(f"The data set has {size}.", *dataset.remarks)
         if policy_file is None:
             policy, checkpoint = _pretrained(dataset, spaces, settings)
 
@@ -58,9 +70,8 @@ def _create(folder: Path, settings: Settings, policy_file: Path | None, pool: Ro
         Ledger(draft / LEDGER_FILE).close()
         workspace, actor = local(draft, settings), operator()
         first_seed = seeds.EVIDENCE.start + secrets.randbelow(len(seeds.EVIDENCE))
-        commit(
-            workspace, workspaces.Created(uuid.uuid4().hex, workspace.policies.put(policy), origin, first_seed), actor
-        )
+        digest = workspace.policies.put(policy)
+        commit(workspace, workspaces.Created(uuid.uuid4().hex, digest, origin, first_seed), actor)
         if settings.gate.floor is not None:
             commit(workspace, floors.DeclareFloor(settings.gate.floor), actor)
         elif settings.task.env and SOURCES[settings.source].simulated:

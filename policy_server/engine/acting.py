@@ -17,24 +17,13 @@ from spar.arrays import Array
 from spar.experience import ExperienceWriter
 from spar.policy.noise import KeyedNoise
 from spar.policy.runner import Runner
+from spar.policy_server.engine.counters import ACTIONS, FAULTS, INFERENCES, LOST, Counts
 from spar.policy_server.engine.deployment import Deployment, Withdrawn
 from spar.policy_server.engine.episode_table import Admitted, Before, EpisodeTable
 from spar.policy_server.engine.inputs import masks_for, observations_for
 from spar.policy_server.engine.routing import Routing
 from spar.policy_server.engine.state_cache import CachedState, StateCache
-from spar.policy_server.engine.steps import (
-    ACTIONS,
-    FAULTS,
-    INFERENCES,
-    LOST,
-    Answer,
-    Counts,
-    Invalid,
-    Rejection,
-    Row,
-    Step,
-    TryAgain,
-)
+from spar.policy_server.engine.steps import Answer, Invalid, Rejection, Row, Step, TryAgain
 
 Result = list[Answer] | Exception
 """The answers to one request, or the error that refused it."""
@@ -59,9 +48,8 @@ class _Group:
 
     def take(self, which: list[int], version: int | None = None, runner: Runner | None = None) -> "_Group":
         columns = (self.positions, self.rows, self.ids, self.admitted, self.observations, self.masks, self.mask_hashes)
-        return _Group(
-            version or self.version, runner or self.runner, *(_take(c, which) for c in (*columns, self.states))
-        )
+        taken = (_take(column, which) for column in (*columns, self.states))
+        return _Group(version or self.version, runner or self.runner, *taken)
 
 
 _Actions = tuple[Array, list[float | None], Array, Array]
@@ -148,24 +136,19 @@ class Acting:
             for position in (position for span in own.spans for position in range(*span)):
                 positions.setdefault(versions[position], []).append(position)
             for version, which in positions.items():
-                own.groups.append(
-                    group := everything.take(which, version, runner := self.routing.chosen[version].runner)
-                )
-                if runner.dtype != everything.runner.dtype:  # it must see what was sent, and not that rounded
-                    group.observations = observations_for(
-                        runner, [Step(*row).observation for row in group.rows], cast=False
-                    )
+                own.groups.append(group := everything.take(which, version, self.routing.chosen[version].runner))
+                if group.runner.dtype != everything.runner.dtype:  # it must see what was sent, and not that rounded
+                    sent = [Step(*row).observation for row in group.rows]
+                    group.observations = observations_for(group.runner, sent, cast=False)
         return [own for own in batches if own.requests]
 
     def _states(self, group: _Group) -> Array:
         if len({seed for seed, *_ in group.admitted}) < len(group.admitted):
             raise Invalid("A recurrent policy takes one step of an episode at a time.")
-        states: list[Array] = []
+        states, size = list[Array](), group.runner.graph.state_size
         try:
             for sent, (seed, step, version, _) in zip(map(Step._make, group.rows), group.admitted, strict=True):
-                states.append(
-                    self._cache.state(seed, step, version, group.runner.graph.state_size, sent.state, sent.version)
-                )
+                states.append(self._cache.state(seed, step, version, size, sent.state, sent.version))
         except Rejection as rejection:
             rejection.row = group.positions[len(states)]
             raise
@@ -178,9 +161,8 @@ class Acting:
         if runner.explores or runner.spec.samples:
             seeds, steps, *_ = zip(*group.admitted, strict=True)
             # A client that asks again with another mask has seen the first draw, so it gets another.
-            noise = KeyedNoise(
-                seeds if group.masks is None else list(map(int.__xor__, seeds, group.mask_hashes)), steps
-            )
+            keys = seeds if group.masks is None else list(map(int.__xor__, seeds, group.mask_hashes))
+            noise = KeyedNoise(keys, steps)
         distribution, faults, states = runner.advance(group.observations, group.masks, group.states, noise)
         if noise and runner.explores:
             actions = distribution.sample(noise)
@@ -194,9 +176,7 @@ class Acting:
                 self._log_faults(at_fault := group.take(which))
                 faulty |= dict.fromkeys(at_fault.positions, group.version)
         firsts = [next((at for at in range(*span) if at in faulty), None) for span in batch.spans]
-        refused = {
-            at for span, first in zip(batch.spans, firsts, strict=True) if first is not None for at in range(*span)
-        }
+        refused = {at for span in batch.spans if not faulty.keys().isdisjoint(range(*span)) for at in range(*span)}
         self._undo_admission(batch, refused)
         answers: dict[int, Answer] = {}
         for group, result in zip(batch.groups, results, strict=True):
@@ -209,13 +189,9 @@ class Acting:
         ]
 
     def _undo_admission(self, batch: Batch, positions: set[int]) -> None:
-        admitted = {
-            at: step for group in batch.groups for at, step in zip(group.positions, group.admitted, strict=True)
-        }
-        latest_first = sorted(positions, reverse=True)
-        self._episodes.undo(
-            batch.before[at] for at in latest_first if self._episodes.holds(batch.before[at], admitted[at])
-        )
+        admitted = dict(pair for group in batch.groups for pair in zip(group.positions, group.admitted, strict=True))
+        latest_first = ((batch.before[at], admitted[at]) for at in sorted(positions, reverse=True))
+        self._episodes.undo(before for before, step in latest_first if self._episodes.holds(before, step))
 
     def _log_faults(self, group: _Group) -> None:
         self._counts[FAULTS] += len(group.ids)

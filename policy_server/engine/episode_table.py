@@ -115,9 +115,8 @@ class EpisodeTable:
         if key in keys or (key := 0) in keys:
             return bucket + keys.index(key) * _SIZE
         best, found = 2**32, -1
-        for way, (_, _, step, _, flags, _, _, heard_at) in enumerate(
-            _SLOT.iter_unpack(self._table[bucket : bucket + _WAYS * _SIZE])
-        ):
+        slots = _SLOT.iter_unpack(self._table[bucket : bucket + _WAYS * _SIZE])
+        for way, (_, _, step, _, flags, _, _, heard_at) in enumerate(slots):
             if heard_at < best and (step == 0 or flags & ENDED or heard_at < oldest):
                 best, found = heard_at, bucket + way * _SIZE
         return found

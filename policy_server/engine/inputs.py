@@ -36,9 +36,8 @@ def masks_for(runner: Runner, given: Sequence[Any], observations: Sequence[Any])
     """A mask may also come as a part of the observation."""
     n_actions = runner.actions.mask_size
     if n_actions and runner.parts:
-        given = [
-            find_mask(row, {}, None) if mask is None else mask for mask, row in zip(given, observations, strict=True)
-        ]
+        pairs = zip(given, observations, strict=True)
+        given = [find_mask(row, {}, None) if mask is None else mask for mask, row in pairs]
         given = [mask if mask is None else _shaped([mask], (n_actions,), "action_mask")[0].tolist() for mask in given]
     if given.count(None) == len(given):
         return None

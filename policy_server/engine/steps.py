@@ -2,12 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 MAX_STEP = 2**31 - 2
-ACTIONS, INFERENCES, ENDS, LATE_REWARDS, TOO_LATE, FAULTS, LOST = range(7)
-"""What the engine counts, as indices into the counters that it is given."""
-Counts: TypeAlias = "list[float] | memoryview[float]"
 
 
 class Step(NamedTuple):

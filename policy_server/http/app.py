@@ -1,7 +1,7 @@
 """The HTTP endpoints."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, closing, nullcontext
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -9,9 +9,10 @@ from fastapi import FastAPI, Response
 from spar.experience import ExperienceWriter
 from spar.policy_server import shared_memory
 from spar.policy_server.engine.acting import Acting
+from spar.policy_server.engine.counters import LOST
 from spar.policy_server.engine.episode_table import EpisodeTable
 from spar.policy_server.engine.rewards import Rewards
-from spar.policy_server.engine.steps import LOST, Rejection, steps_of
+from spar.policy_server.engine.steps import Rejection, steps_of
 from spar.policy_server.follower import Follower
 from spar.policy_server.http import inference_protocol, metrics
 from spar.policy_server.http.batching import Batcher
@@ -43,14 +44,12 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        deployment.start()
         # The counts are those of all workers, so one of them exports.
-        with telemetry.exporting_metrics("serve", families) if common.row == 0 else nullcontext():
+        exporting = telemetry.exporting_metrics("serve", families) if common.row == 0 else nullcontext()
+        with closing(experience), deployment.following(), exporting:
             yield
         if tracing:
             tracing.close()
-        deployment.stop()
-        experience.close()
 
     app = FastAPI(title="spar policy server", version="1", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
     router = Router(app, deployment, counted, tracing)

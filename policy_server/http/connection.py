@@ -125,9 +125,8 @@ class Connection(asyncio.Protocol):
 
     def _take(self, body: bytes | Rejection, last: bool) -> None:
         path = httptools.parse_url(self._url).path.decode("ascii")
-        self._requests.append(
-            (self._parser.get_method(), unquote(path) if "%" in path else path, self._headers, body, last)
-        )
+        path = unquote(path) if "%" in path else path
+        self._requests.append((self._parser.get_method(), path, self._headers, body, last))
 
     def _refuse(self, status: int, last: bool) -> None:
         """Queues the refusal now. The rest of the body is read and dropped, so that the client sees the reply."""
@@ -142,9 +141,7 @@ class Connection(asyncio.Protocol):
 
     def _make_room(self) -> bool:
         """Refuses unfinished uploads, the longest idle first, so that stalled ones cannot block new requests."""
-        others = [
-            other for other in self._server.connections if len(other._body) > MAX_HEAD_BYTES and other is not self
-        ]
+        others = [other for other in self._server.connections - {self} if len(other._body) > MAX_HEAD_BYTES]
         for other in sorted(others, key=lambda other: other._heard_at):
             if Connection.held_bytes > MAX_HELD_BYTES:
                 other._refuse(503, last=False)

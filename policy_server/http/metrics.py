@@ -2,20 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
-_COUNTERS = {
-    "spar_actions": "Actions served.",
-    "spar_inferences": "Batches that were run through a policy.",
-    "spar_episodes_ended": "Episodes that a client ended.",
-    "spar_late_rewards": "Rewards that came through /v1/rewards.",
-    "spar_rewards_too_late": "Those that are known to have come after the reward window.",
-    "spar_policy_faults": "Observations for which the policy gave no usable action.",
-    "spar_records_lost": "Records that could not be written to the experience log.",
-}
-"""In the order of the engine's indices."""
-_SECONDS, _FIRST_STATUS = len(_COUNTERS), len(_COUNTERS) + 1
+from spar.policy_server.engine.counters import MEANINGS
+
+_SECONDS, _FIRST_STATUS = len(MEANINGS), len(MEANINGS) + 1
 _STATUSES = (200, 400, 401, 403, 404, 409, 413, 415, 422, 429, 503)
 _AT_STATUS = {status: at for at, status in enumerate(_STATUSES, _FIRST_STATUS)}
 _BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, float("inf"))
@@ -39,17 +31,13 @@ class Metrics:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
         yield GaugeMetricFamily("spar_served_version", "The version that new episodes get.", version)
-        yield GaugeMetricFamily(
-            "spar_following", "1 if the server can read the ledger and load its version.", following
-        )
-        for which, (name, meaning) in enumerate(_COUNTERS.items()):
+        yield GaugeMetricFamily("spar_following", "1 if it can read the ledger and load its version.", following)
+        for which, (name, meaning) in enumerate(MEANINGS.items()):
             yield CounterMetricFamily(name, meaning, self.total(which))
         requests = CounterMetricFamily("spar_requests", "POST requests, by status.", labels=["status"])
         for status, at in _AT_STATUS.items():
             requests.add_metric([str(status)], self.total(at))
         yield requests
         labels = [*map(str, _BOUNDS[:-1]), "+Inf"]
-        buckets = list(
-            zip(labels, accumulate(map(self.total, range(_FIRST_BOUND, _FIRST_BOUND + len(_BOUNDS)))), strict=True)
-        )
+        buckets = list(zip(labels, accumulate(map(self.total, count(_FIRST_BOUND))), strict=False))
         yield HistogramMetricFamily("spar_request_seconds", "Time to answer a POST.", buckets, self.total(_SECONDS))

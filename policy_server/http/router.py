@@ -53,9 +53,8 @@ class Router:
         """The handler takes the body as `request`, and returns what JSON can hold or a `Response`."""
 
         def register(handler: Handler) -> Handler:
-            self.app.post(path, response_model=reply, responses={"4XX": {"model": problem}, 503: {"model": problem}})(
-                handler
-            )
+            refusal = {"model": problem}
+            self.app.post(path, response_model=reply, responses={"4XX": refusal, 503: refusal})(handler)
             post = _Post(get_type_hints(handler)["request"], handler, path)
             pattern = re.sub(r"\{(\w+)(:path)?\}", lambda m: f"(?P<{m[1]}>{'.' if m[2] else '[^/]'}+)", path)
             if pattern == path:
@@ -103,17 +102,13 @@ class Router:
         view = self._deployment.view
         runners = [view.incumbent.runner, *([view.canary.served.runner] if view.canary else [])]
         spaces, state = runners[0].spec.spaces, max(runner.graph.state_size for runner in runners)
-        row = (
-            math.prod(spaces.observation_shape) * (1 + len(spaces.observation_shape))
-            + 2 * (runners[0].actions.mask_size or 0)
-            + state
-        )
+        shape = list(spaces.observation_shape)
+        row = math.prod(shape) * (1 + len(shape)) + 2 * (runners[0].actions.mask_size or 0) + state
         rows = MAX_ROWS if route.endswith(("/batch", "/infer")) else 1
         length = headers.get(b"inference-header-content-length", b"")
         end = int(length) if route.endswith("/infer") and length.isdigit() and len(length) < 10 else len(body)
         most = _SPARE_VALUES + rows * (row + 32)
         if end > 2 * most and sum(body.count(mark, 0, end) for mark in b",[{") > most:
-            shape = list(spaces.observation_shape)
             raise Invalid(f"The body has too many numbers for {rows:,} observations of the shape {shape}.")
 
     def _matched(self, path: str) -> _Route:

@@ -29,9 +29,8 @@ class Tracing:
             carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()}
             now, context, kind = time.time_ns(), self._extract(carrier), self._trace.SpanKind.SERVER
             span = self._tracer.start_span(f"POST {route}".strip(), context, kind, start_time=now - int(seconds * 1e9))
-            span.set_attributes(
-                {"http.request.method": "POST", "http.route": route, "http.response.status_code": status}
-            )
+            span.set_attributes({"http.request.method": "POST", "http.route": route})
+            span.set_attribute("http.response.status_code", status)
             if status >= 500:
                 span.set_status(self._trace.StatusCode.ERROR)
             span.end(now)

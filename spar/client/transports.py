@@ -3,8 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import urlsplit
 
 import orjson
@@ -78,7 +79,7 @@ def _awaiting(call: Callable[P, Call[T]]) -> Callable[Concatenate["AsyncClient",
     return method
 
 
-class Client(_Settings):
+class Client(_Settings, AbstractContextManager["Client"]):
     """Threads may share one. Each gets a connection of its own."""
 
     start = _blocking(calls.start)
@@ -92,9 +93,6 @@ class Client(_Settings):
     def close(self) -> None:
         while self._connections:
             self._connections.popitem()[1].close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -126,7 +124,7 @@ class Client(_Settings):
         return self._connections[thread]
 
 
-class AsyncClient(_Settings):
+class AsyncClient(_Settings, AbstractAsyncContextManager["AsyncClient"]):
     start = _awaiting(calls.start)
     step = _awaiting(calls.step)
     step_many = _awaiting(calls.step_many)
@@ -140,9 +138,6 @@ class AsyncClient(_Settings):
             await self._session.close()
         self._session = None
 
-    async def __aenter__(self) -> Self:
-        return self
-
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
@@ -152,9 +147,8 @@ class AsyncClient(_Settings):
         import aiohttp
         from yarl import URL
 
-        self._session = self._session or aiohttp.ClientSession(
-            headers=self._headers, timeout=aiohttp.ClientTimeout(self._timeout)
-        )
+        timeout = aiohttp.ClientTimeout(self._timeout)
+        self._session = self._session or aiohttp.ClientSession(headers=self._headers, timeout=timeout)
         url, encoded = URL(self._url.geturl() + path, encoded=True), _encoded(body)
         for pause in self._pauses():
             if pause:

@@ -82,34 +82,24 @@ def _reset_rows(columns: Columns, group_ends: Array, horizon: int | None, notes:
     marked, rewards, none = _marked(columns), columns["reward"], np.zeros(0, int)
     after = np.flatnonzero(marked[:-1]) + 1
     firsts = np.append(0, np.flatnonzero(group_ends[:-1]) + 1)
-    if "episode_id" in columns:  # the reset may carry either episode's id
-        after = (
-            after[columns["environment"][after] == columns["environment"][after - 1]]
-            if "environment" in columns
-            else after
-        )
-    else:
+    if "episode_id" not in columns:
         after = after[~group_ends[after - 1]]
+    elif (copies := columns.get("environment")) is not None:  # the reset may carry either episode's id
+        after = after[copies[after] == copies[after - 1]]
     if not len(after) or "episode_end" in columns or rewards[after].any() or marked[after].any():
         return none
     following = columns.get("next_observation")
     if following is not None and (following[after - 1] != columns["observation"][after]).any():
         return none
     lengths = np.diff(np.flatnonzero(marked), prepend=-1)
-    one_longer = (
-        len(lengths) > 1 and lengths.max() == (horizon or lengths[0]) + 1 and np.sum(lengths == lengths.max()) > 1
-    )
+    one_longer = np.sum(lengths == lengths.max()) > 1 and lengths.max() == (horizon or lengths[0]) + 1
     # A task whose first reward is always 0 also has one in the very first row.
     by_chance = np.mean(np.delete(rewards, after) == 0) ** len(after) > _CHANCE or not rewards[firsts[0]]
     if by_chance and not (one_longer and (following is not None or horizon)):
         if following is not None:
-            notes.append(
-                "Each episode begins where the last one led, with a reward of 0. If those rows are resets, drop them."
-            )
+            notes.append("Each episode begins where the last led, with a reward of 0. If that is a reset, drop it.")
         return none
-    notes.append(
-        f"Rows that are dropped, because they are a vector environment's resets and not steps: {len(after):,}."
-    )
+    notes.append(f"Rows that are dropped, as they are a vector environment's resets and not steps: {len(after):,}.")
     return after
 
 
@@ -121,9 +111,8 @@ def _ends(columns: Columns, group_ends: Array, jumps: Array, horizon: int | None
             notes.append(f"Terminal flags that are ignored, because episode_terminals goes on past them: {early:,}.")
         return columns["episode_end"]
     if "episode_start" in columns:
-        return np.asarray(
-            marked | np.append(columns["episode_start"][1:], False) & ~(group_ends & ("episode_id" not in columns))
-        )
+        next_starts = np.append(columns["episode_start"][1:], False)
+        return np.asarray(marked | next_starts & ~(group_ends & ("episode_id" not in columns)))
     if {"truncated", "done"} & columns.keys():
         return marked
     if "episode_id" in columns:

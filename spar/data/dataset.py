@@ -68,10 +68,8 @@ class Dataset:
 
     def require_in_range(self, task: Task) -> None:
         returns = (episode.total(task) for episode in self.episodes if episode.complete)
-        if (
-            task.return_range
-            and without_rounding(worst := min(returns, default=np.inf), task.return_range) < task.return_range[0]
-        ):
+        worst = min(returns, default=np.inf)
+        if task.return_range and without_rounding(worst, task.return_range) < task.return_range[0]:
             raise BadInput(
                 f"An episode of the data set returned {worst:.9g}, under the declared minimum of "
                 f"{task.return_range[0]:.9g}. The guarantee rests on that minimum, so declare one that holds."

@@ -28,10 +28,8 @@ def read(path: Path, horizon: int | None, limit: int | None = None) -> Dataset:
             dataset = Dataset(list(filter(len, episodes)), "Minari", layout=_layout(first["observations"]))
             return dataset.without_cut_offs(horizon, limit)
         names = steps.roles_among(list(file))
-        columns, layout = (
-            {role: _array(file[name]) for role, name in names.items()},
-            _layout(file[names["observation"]]),
-        )
+        columns = {role: _array(file[name]) for role, name in names.items()}
+        layout = _layout(file[names["observation"]])
         notes = steps.unread(name for name in file if name not in names.values())
     dataset = steps.as_dataset(columns, horizon, "d3rlpy" if "episode_end" in columns else "D4RL")
     return replace(dataset, layout=layout).noting(*notes)

@@ -12,13 +12,8 @@ from spar.data.tables import as_array
 
 
 def data_folder(path: Path) -> Path | None:
-    folders = (
-        entry
-        for entry in (path / "data", path)
-        for name in ("metadata.json", "main_data.hdf5")
-        if (entry / name).exists()
-    )
-    return next(folders, None)
+    names = "metadata.json", "main_data.hdf5"
+    return next((folder for folder in (path / "data", path) for name in names if (folder / name).exists()), None)
 
 
 def read(path: Path, horizon: int | None) -> Dataset:

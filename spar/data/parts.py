@@ -33,7 +33,7 @@ def column_order(layout: Layout, parts: Parts, ordered: bool) -> Array | None:
     if one_vector or (ordered and in_place):
         return None
     raise BadInput(
-        f"It is cannot tell which of the columns {', '.join(names)[:200]} holds each of {', '.join(keys)}. Name the "
+        f"spar cannot tell which of the columns {', '.join(names)[:200]} holds each of {', '.join(keys)}. Name the "
         "columns after those, or list the graph's inputs in the columns' order as policy.inputs in spar.toml."
     )
 

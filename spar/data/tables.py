@@ -207,9 +207,8 @@ def as_array(column: Any) -> Array:
         if len(lengths) != 1 or lengths[0] is None:
             break
         values, shape = values.flatten(), [*shape, lengths[0]]
-    if not values.null_count and any(
-        is_a(values.type) for is_a in (types.is_floating, types.is_integer, types.is_boolean)
-    ):
+    kind = values.type
+    if not values.null_count and (types.is_floating(kind) or types.is_integer(kind) or types.is_boolean(kind)):
         return np.asarray(values.to_numpy(zero_copy_only=False).reshape(shape))
     return np.fromiter(column.to_pylist(), object, len(column))
 

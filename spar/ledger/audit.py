@@ -4,29 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any, TypedDict, cast
+from typing import Any, cast
 
 from sqlalchemy import Connection, Table, select
 
 from spar.errors import Refused
 from spar.ledger import schema
-from spar.ledger.records import Change, State, Version
+from spar.ledger.records import Change, Event, State, Version
 
 GENESIS = "0" * 64
-
-
-class Event(TypedDict):
-    id: int
-    time: str
-    kind: str
-    actor: str
-    version: int | None
-    deployed: int
-    reason: str
-    writes: str
-    """As JSON: each row that it wrote, after the name of its table."""
-    previous_hash: str
-    hash: str
 
 
 def append(connection: Connection, change: Change, state: State, actor: str, now: float) -> None:

@@ -1,24 +1,28 @@
 """Reading the ledger, and changing it one audited transaction at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 from sqlalchemy import Connection, func, inspect, select, text
 from sqlalchemy.exc import DBAPIError
 
 from spar.claims import FIRST_COLUMNS
 from spar.errors import BadInput, Unavailable, first_line
 from spar.ledger import audit, engines, schema
-from spar.ledger.records import Breach, CalibrationTrial, Change, Floor, Head, Row, State, Token, Trial, stored
+from spar.ledger.records import Breach, CalibrationTrial, Change, Event, Floor, Head, Row, State, Token, Trial, stored
+from spar.record import Record
 
 if TYPE_CHECKING:
     from spar.arrays import Array
 
 Decision = Callable[[State, float], Change | None]
 """A pure function of the state and the time. None changes nothing."""
+Note = TypeVar("Note", bound=Record | str | int)
 _FEW_EVENTS = 100
 
 
@@ -27,7 +31,9 @@ class Ledger:
         """A SQLite file, or a PostgreSQL URL."""
         self._engine = engines.engine_for(place)
         self._state = State()
-        if self._format() != schema.REVISION:
+        with self.transaction() as connection:
+            revision = _revision(connection)
+        if revision != schema.REVISION:
             self._migrate()
 
     def close(self) -> None:
@@ -94,7 +100,7 @@ class Ledger:
         with self.transaction() as connection:
             return connection.scalar(select(func.sum(table.c.episodes)).where(table.c.trial == trial)) or 0
 
-    def events(self, after: int = 0, count: int | None = None, version: int | None = None) -> Iterator[audit.Event]:
+    def events(self, after: int = 0, count: int | None = None, version: int | None = None) -> Iterator[Event]:
         with self.transaction() as connection:
             yield from audit.events(connection, after, count, version)
 
@@ -102,21 +108,22 @@ class Ledger:
         with self.transaction() as connection:
             return audit.deployed_at(connection, moment)
 
-    def verify(self, earlier_head: str | None = None) -> audit.Event:
+    def verify(self, earlier_head: str | None = None) -> Event:
         with self.transaction() as connection:
             return audit.verify(connection, earlier_head)
 
-    def notes(self) -> Mapping[str, Any]:
-        """What the controller has left for other processes, by topic. No rule reads them, so they are not audited."""
+    def notes(self, kind: type[Note], prefix: str) -> dict[str, Note]:
+        """What the controller has left for other processes, by the rest of each topic. Notes are not audited."""
         with self.transaction() as connection:
-            return {row.topic: row.content for row in connection.execute(select(schema.notes))}
+            rows = connection.execute(select(schema.notes).where(schema.notes.c.topic.startswith(prefix))).all()
+        return {row.topic.removeprefix(prefix): TypeAdapter(kind).validate_python(row.content) for row in rows}
 
-    def note(self, topic: str, content: object) -> None:
+    def note(self, topic: str, content: Record | str | int | None) -> None:
         """Sets the note on a topic. A `content` of None removes it."""
         with self.transaction(write=True) as connection:
             connection.execute(schema.notes.delete().where(schema.notes.c.topic == topic))
             if content is not None:
-                connection.execute(schema.notes.insert(), {"topic": topic, "content": content})
+                connection.execute(schema.notes.insert(), {"topic": topic, "content": to_jsonable_python(content)})
 
     def copy_to(self, other: "Ledger") -> None:
         """Copies one consistent snapshot into an empty ledger, in SQLite or PostgreSQL."""
@@ -147,12 +154,6 @@ class Ledger:
             self._state = state = State(revision, head, in_force, versions, tokens, breaches)
         return state
 
-    def _format(self) -> str | None:
-        with self.transaction() as connection:
-            if not inspect(connection).has_table("alembic_version"):
-                return None
-            return str(connection.scalar(text("SELECT version_num FROM alembic_version")))
-
     def _migrate(self) -> None:
         from alembic import command
         from alembic.config import Config
@@ -162,10 +163,18 @@ class Ledger:
         config.set_main_option("script_location", "spar.ledger:migrations")
         with self.transaction(write=True) as connection:
             config.attributes["connection"] = connection
+            if _revision(connection) is None:
+                schema.metadata.create_all(connection, checkfirst=False)
+                command.stamp(config, "head")
             try:
                 command.upgrade(config, "head")
             except CommandError:
                 raise BadInput("This database was written by a newer spar, or by another program.") from None
+
+
+def _revision(connection: Connection) -> str | None:
+    made = inspect(connection).has_table("alembic_version")
+    return str(connection.scalar(text("SELECT version_num FROM alembic_version"))) if made else None
 
 
 def _write(connection: Connection, row: Row) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
 from pydantic import ValidationError
 
@@ -161,6 +161,36 @@ def stored(kind: type[Written], row: Any) -> Written:
         return kind(**row._mapping)
     except ValidationError:
         raise Unavailable("The ledger holds a row that spar did not write. Run `spar audit verify`.") from None
+
+
+class MonitorNote(Record):
+    """What the monitor has seen of the deployed version."""
+
+    version: int
+    alerted_at: float
+    level: float | None
+    episodes: int
+    missing_rewards: int
+    suspicion: float | None
+    mean: float | None
+    points: list[float]
+    episodes_per_point: int
+
+
+class Event(TypedDict):
+    """A row of the audit log."""
+
+    id: int
+    time: str
+    kind: str
+    actor: str
+    version: int | None
+    deployed: int
+    reason: str
+    writes: str
+    """As JSON: each row that it wrote, after the name of its table."""
+    previous_hash: str
+    hash: str
 
 
 class Versions(Mapping[int, Version]):

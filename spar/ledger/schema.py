@@ -5,25 +5,25 @@ from typing import Any, Union, get_args, get_origin
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
 
-from spar.ledger.records import Breach, CalibrationTrial, Floor, Head, Row, Token, Trial, Version
+from spar.ledger.records import Breach, CalibrationTrial, Event, Floor, Head, Row, Token, Trial, Version
 from spar.record import Record
 
 REVISION = "0002"
 metadata = MetaData()
 
 
-def _table(name: str, record: type[Record], indexed: str = "") -> Table:
+def _table(name: str, record: type, *indexed: str) -> Table:
     """A column for each of the record's fields. The first is the key."""
     columns: list[Column[Any]] = []
-    for key, field in record.model_fields.items():
-        kinds = get_args(hint) if get_origin(hint := field.annotation) in (Union, UnionType) else (hint,)
+    hints = {k: f.annotation for k, f in record.model_fields.items()} if issubclass(record, Record) else None
+    for key, hint in (hints or record.__annotations__).items():
+        kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
         kind, optional = get_origin(kinds[0]) or kinds[0], NoneType in kinds
         nested = isinstance(kind, type) and issubclass(kind, Record | tuple)
         plain: dict[Any, Any] = {int: BigInteger if key.endswith("seed") else Integer, float: Double, bool: Boolean}
         stored = JSON(none_as_null=optional) if nested else plain.get(kind, Text)
-        columns.append(
-            Column(key, stored, primary_key=not columns, autoincrement=False, nullable=optional, index=key == indexed)
-        )
+        options: Any = {"primary_key": not columns, "nullable": optional, "index": key in indexed}
+        columns.append(Column(key, stored, autoincrement=False, **options))
     return Table(name, metadata, *columns)
 
 
@@ -42,20 +42,7 @@ evidence = Table(
     Column("episodes", Integer),
     Column("columns", JSON),
 )
-audit_events = Table(
-    "audit_events",
-    metadata,
-    Column("id", Integer, primary_key=True, autoincrement=False),
-    Column("time", Text, nullable=False, index=True),
-    Column("kind", Text, nullable=False),
-    Column("actor", Text, nullable=False),
-    Column("version", Integer, index=True),
-    Column("deployed", Integer, nullable=False),
-    Column("reason", Text, nullable=False),
-    Column("writes", Text, nullable=False),
-    Column("previous_hash", Text, nullable=False),
-    Column("hash", Text, nullable=False),
-)
+audit_events = _table("audit_events", Event, "time", "version")
 leases = Table(
     "leases",
     metadata,

@@ -67,18 +67,16 @@ def make_policy(content: bytes, settings: PolicySettings, spaces: Spaces | None 
     shape, parts = _observation(session, mapping, spaces)
     sample = _sample_output(Graph(session, mapping.replace(batching=_alone(mapping)), parts), mapping, shape)
     # Whether a sampling graph's values hold in a batch depends on how spar supplies its draws, so its runner checks.
-    if mapping.batching == "batched" and not rows_are_independent(
-        session, mapping, shape, parts, only_shapes=mapping.samples
-    ):
+    batched = mapping.batching == "batched"
+    if batched and not rows_are_independent(session, mapping, shape, parts, only_shapes=mapping.samples):
         mapping = mapping.replace(batching="row_by_row")
     kind = kind_of_output(mapping.output, sample.dtype, bool(mapping.mask), spaces)
     mask_size = session.inputs[mapping.mask].sized(1)[-1] if mapping.mask else None
     actions = kind(spaces or kind.of_output(Spaces(observation_shape=shape), sample.shape[1:], mask_size))
     actions.check_output(sample.shape[1:], mask_size)
     limits = settings.action_low, settings.action_high
-    spaces = (actions.spaces if limits == (None, None) else actions.narrowed(*limits)).replace(
-        parts=parts, gymnasium_order=()
-    )
+    spaces = actions.spaces if limits == (None, None) else actions.narrowed(*limits)
+    spaces = spaces.replace(parts=parts, gymnasium_order=())
     policy = Policy(content, Spec(**mapping.model_dump(), output_kind=kind.name, spaces=spaces))
     if settings.exploration == "none":
         return policy

@@ -65,9 +65,8 @@ class Runner:
             states = np.zeros((count, self.graph.state_size), np.float32)
         keys = random_keys(noise or np.random.default_rng(), count) if self.spec.samples else None
         masks, misfits = masks if self.actions.takes_masks else None, None
-        if self._narrow or (
-            observations.dtype != self.dtype and not np.abs(observations).max(initial=0) <= _LARGEST_FLOAT32
-        ):
+        converted = observations.dtype != self.dtype
+        if self._narrow or (converted and not np.abs(observations).max(initial=0) <= _LARGEST_FLOAT32):
             misfits = self.misfits(observations)
             observations = np.where(misfits.reshape(-1, *[1] * (observations.ndim - 1)), 0, observations)
         outputs, failed, states = self._run(Rows(np.ascontiguousarray(observations, self.dtype), masks, states, keys))

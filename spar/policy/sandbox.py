@@ -1,7 +1,6 @@
 """Running a graph in a child process, under limits on time and memory. Run as a module, this file is that child."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -18,6 +16,7 @@ import numpy as np
 from spar.arrays import Array
 from spar.errors import BadInput, SparError
 from spar.policy.sessions import LocalSession, PolicyFault, Port
+from spar.system.processes import spawn
 
 RUN_SECONDS, LOAD_SECONDS = 2, 20
 """Limits on CPU time and not wall time, so that a busy machine does not count against the policy."""
@@ -37,17 +36,16 @@ class Sandbox:
 
     def __init__(self, content: bytes) -> None:
         self._content, self._lock = content, threading.Lock()
-        self._child: _Child | None = None
         self.max_rows, self._rows_that_fit = 16, _MOST_ROWS
-        ports = self._start().ports
+        self._child = _Child(content)
         self.inputs, self.outputs = (
-            {name: Port(kind, tuple(shape)) for name, (kind, shape) in ports[side].items()}
+            {name: Port(kind, tuple(shape)) for name, (kind, shape) in self._child.ports[side].items()}
             for side in ("inputs", "outputs")
         )
 
     def run(self, outputs: list[str], feeds: dict[str, Array], rows: int) -> list[Array]:
         with self._lock:
-            child = self._child if self._child and self._child.process.poll() is None else self._start()
+            self._child = child = self._child if self._child.process.poll() is None else _Child(self._content)
             began = time.monotonic()
             try:
                 reply, results = child.ask(_encode({"outputs": outputs, "inputs": list(feeds)}, [*feeds.values()]))
@@ -62,23 +60,10 @@ class Sandbox:
             self.max_rows = min(2 * self.max_rows, self._rows_that_fit)
         return results
 
-    def _start(self) -> "_Child":
-        self._child = _Child(self._content)
-        return self._child
-
 
 class _Child:
     def __init__(self, content: bytes) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            )
+        self.process, self._connection = spawn(__name__)
         self._kill = weakref.finalize(self, _kill, self.process)
         self._memory, self.out_of_memory = MEMORY_BYTES + _COPIES * len(content), False
         self.ports, _ = self.ask(content)

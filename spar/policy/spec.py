@@ -145,9 +145,8 @@ class PolicyStore:
         path = self._folder / policy.digest / _MAX_ROWS_FILE
         with suppress(OSError, ValueError):
             return int(path.read_bytes())
-        rows = subprocess.run(
-            [sys.executable, "-P", "-m", "spar.policy.cost"], input=policy.graph, stdout=subprocess.PIPE
-        ).stdout
+        command = [sys.executable, "-P", "-m", "spar.policy.cost"]
+        rows = subprocess.run(command, input=policy.graph, stdout=subprocess.PIPE).stdout
         with suppress(OSError):
             write_durably(path, rows)
         return int(rows or 0)

@@ -3,8 +3,13 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
 
 stopping = threading.Event()
 """Set by the first signal. Its exception is lost if it lands in a destructor, so each endless loop checks this too."""
@@ -36,3 +41,13 @@ def raise_file_limit() -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             return wanted
     return soft
+
+
+def spawn(module: str, *arguments: str) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Runs a module whose first argument is its end of a pipe. Its prints go to standard error, and not into JSON."""
+    ours, theirs = Pipe()
+    command = [sys.executable, "-P", "-m", module, str(theirs.fileno()), *arguments]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    with theirs:  # in a session of its own, as Ctrl-C is the parent's to handle
+        options: Any = {"pass_fds": [theirs.fileno()], "env": env, "start_new_session": True}
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, **options), ours

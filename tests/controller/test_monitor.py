@@ -10,6 +10,7 @@ from spar.controller.monitor import Monitor
 from spar.controller.operator.status import status
 from spar.controller.rules import promotion
 from spar.ledger import Stage
+from spar.ledger.records import MonitorNote
 from tests import rig, services, tasks
 
 
@@ -110,7 +111,10 @@ def test_the_first_version_is_held_to_its_own_calibration(tmp_path):
     base = {"task": rig.COPY["task"], "gate": {"workers": 1, "epsilon": 1}}
     workspace = rig.make_workspace(tmp_path, base=base)
     Monitor(workspace).tick()
-    assert workspace.ledger.notes()["monitor"]["level"] == workspace.ledger.calibrations(1)[0].result.lower_bound - 1
+    assert (
+        workspace.ledger.notes(MonitorNote, "monitor")[""].level
+        == workspace.ledger.calibrations(1)[0].result.lower_bound - 1
+    )
 
 
 def test_the_controller_rolls_back_and_a_webhook_hears_all_once_it_is_up(workspace, monkeypatch):

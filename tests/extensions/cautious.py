@@ -5,8 +5,8 @@ from spar.certification.evidence.shadow import Shadow
 
 
 class Cautious(Shadow):
-    def evidence(self, policy, claim, start, recorded):
-        for batch in super().evidence(policy, claim, start, recorded):
+    def evidence(self, policy, claim, start):
+        for batch in super().evidence(policy, claim, start):
             yield outcomes.of_returns(0.9 * batch["return"], claim.terms.task.declared_range)
 
 

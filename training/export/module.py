@@ -65,9 +65,8 @@ def export(
         served, wanted = distribution.mode(), expected[:count]
         if output == "logits" and wanted.ndim == 2:  # a tie may break either way
             served, wanted = wanted[np.arange(count), served], wanted.max(axis=1)
-        if faults.any() or not np.allclose(
-            served.reshape(wanted.shape), wanted, 1e-3, 1e-4 * max(np.abs(expected).max(), 1)
-        ):
+        tolerance = 1e-4 * max(np.abs(expected).max(), 1)
+        if faults.any() or not np.allclose(served.reshape(wanted.shape), wanted, 1e-3, tolerance):
             raise ExportMismatch(
                 "The export does not act as the original does, so it was not written. "
                 "Does the model sample, keep state, or mix the rows of a batch?"

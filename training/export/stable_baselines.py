@@ -53,16 +53,13 @@ def export_sb3(
     samples = [space.sample() for _ in range(_EXAMPLES)]
     batch: Any
     if isinstance(space, spaces.Dict):
-        batch = {
-            name: _spread(np.array([sample[name] for sample in samples]), normaliser, name) for name in sorted(space)
-        }
+        batch = {key: _spread(np.array([sample[key] for sample in samples]), normaliser, key) for key in sorted(space)}
     else:
         batch = _spread(np.array(samples), normaliser, None)
 
     def original(batch: Observations) -> Array:
-        return np.asarray(
-            model.predict(normaliser.normalize_obs(batch) if normaliser else batch, deterministic=True)[0]
-        )
+        seen = normaliser.normalize_obs(batch) if normaliser else batch
+        return np.asarray(model.predict(seen, deterministic=True)[0])
 
     network = _Deterministic(model, normaliser)
     training = model.policy.training
@@ -132,9 +129,8 @@ def _spread(samples: Array, normaliser: Any, name: str | None) -> Array:
         return np.concatenate([samples] * 3)
     mean, deviation = _moments(normaliser, name) or (0, 1)
     noise = np.random.default_rng(0).normal(size=samples.shape)
-    return np.concatenate(
-        [np.clip(samples, -100, 100), mean + deviation * noise, mean + 20 * deviation * noise], dtype=np.float32
-    )
+    parts = np.clip(samples, -100, 100), mean + deviation * noise, mean + 20 * deviation * noise
+    return np.concatenate(parts, dtype=np.float32)
 
 
 class _Deterministic(nn.Module):

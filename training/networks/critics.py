@@ -33,9 +33,8 @@ class Critics(nn.Module):
         super().__init__()
         self._head, self._layer_norm, space = actor.head, config.layer_norm, actor.space
         self._one_by_one = config.hidden_size >= WIDE and not config.layer_norm and AVAILABLE
-        self.register_buffer(
-            "shift", torch.tensor(np.append(-mean / deviation, np.zeros(space.n_features, np.float32)))
-        )
+        shift = np.append(-mean / deviation, np.zeros(space.n_features, np.float32))
+        self.register_buffer("shift", torch.tensor(shift))
         self.register_buffer("gain", 1 / torch.tensor(np.append(deviation, space.scale[: space.n_features])))
         sizes = [len(self.shift), config.hidden_size, config.hidden_size, space.n_values]
         self.layers = [Stacked(config.critics, fan_in, fan_out) for fan_in, fan_out in pairwise(sizes)]

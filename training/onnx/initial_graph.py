@@ -67,7 +67,6 @@ def beyond_the_data(policy: Policy) -> Policy:
     if not (cuts := [tensor for tensor in model.graph.initializer if limits.get(tensor.name)]):
         return policy
     for tensor in cuts:
-        tensor.CopyFrom(
-            numpy_helper.from_array(np.array(limits[tensor.name], np.float32).reshape(tensor.dims), tensor.name)
-        )
+        limit = np.array(limits[tensor.name], np.float32).reshape(tensor.dims)
+        tensor.CopyFrom(numpy_helper.from_array(limit, tensor.name))
     return Policy(model.SerializeToString(), policy.spec)

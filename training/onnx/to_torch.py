@@ -96,9 +96,8 @@ def to_torch(policy: Policy, device: torch.device) -> list[Stage]:
     stages: list[Stage] = []
     if order := policy.spec.flattened:
         parts = policy.spec.spaces.parts
-        cells = dict(
-            zip(dict(parts), split(np.arange(policy.spec.spaces.observation_shape[0])[None], parts), strict=True)
-        )
+        numbers = np.arange(policy.spec.spaces.observation_shape[0])
+        cells = dict(zip(dict(parts), split(numbers[None], parts), strict=True))
         columns = torch.tensor(np.concatenate([cells[name].ravel() for name in order]), device=device)
         stages.append(lambda x: x[:, columns])
     for node, names in _chain(graph, policy, set(constants)):

@@ -1,9 +1,9 @@
 """The operator's page and its one-file report. The HTML is rendered here; the script fetches it and posts actions."""
 
-import base64
-import hashlib
+from base64 import b64encode
 from collections.abc import Sequence
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,9 +40,7 @@ def report(overview: dict[str, Any]) -> str:
 @cache
 def policy() -> str:
     """For Content-Security-Policy: nothing runs or loads but the page's own script and style."""
-    script, style = (
-        base64.b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode() for name in ("page.js", "page.css")
-    )
+    script, style = (b64encode(sha256(_asset(name).encode()).digest()).decode() for name in ("page.js", "page.css"))
     own = f"script-src 'sha256-{script}'; style-src 'sha256-{style}'"
     return f"default-src 'none'; {own}; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
 
@@ -83,9 +81,8 @@ def _asset(name: str) -> str:
 
 @cache
 def _templates() -> Environment:
-    templates = Environment(
-        loader=FileSystemLoader(_HERE), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
+    loader = FileSystemLoader(_HERE)
+    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     templates.filters |= {"number": number, "plain": plain}
     templates.globals |= {"chart": _chart, "headline": _headline, "watching": watching, "policy": policy}
     templates.globals |= {"enumerate": enumerate, "OPEN": OPEN}

@@ -69,10 +69,8 @@ class Continuous(ActionSpace):
     def of_gymnasium(base: Spaces, space: Any) -> Spaces | None:
         if not hasattr(space, "low"):
             return None
-        low, high = (
-            tuple(np.clip(limit, -_WIDEST, _WIDEST).ravel().astype(float).tolist()) for limit in (space.low, space.high)
-        )
-        return base.replace(action_shape=space.shape, low=low, high=high)
+        low, high = np.clip([space.low.ravel(), space.high.ravel()], -_WIDEST, _WIDEST).astype(float).tolist()
+        return base.replace(action_shape=space.shape, low=tuple(low), high=tuple(high))
 
     @staticmethod
     def of_data(base: Spaces, actions: Array) -> Spaces:
@@ -136,9 +134,8 @@ class Continuous(ActionSpace):
     def check_logged(self, actions: Array) -> None:
         """Actions that pile up on one value have no density there, so only the candidate's own limits may do that."""
         actions = self.encode(actions).astype(np.float32)
-        for extremes, limit in zip(
-            (actions.min(axis=0), actions.max(axis=0)), self._limits(actions.dtype), strict=True
-        ):
+        seen = actions.min(axis=0), actions.max(axis=0)
+        for extremes, limit in zip(seen, self._limits(actions.dtype), strict=True):
             piled = ((actions == extremes).sum(axis=0) > max(5, len(actions) / 100)) & (extremes != limit.ravel())
             for value in extremes[piled][:1]:
                 raise BadInput(

@@ -148,10 +148,8 @@ class Discrete(ActionSpace):
     def export(self, graph: "Builder", output: str, dtype: np.dtype[Any], mask: Callable[[], str]) -> str | None:
         allowed, scores = graph.cast(mask(), bool), graph.cast(output, np.float64)
         zero = graph.zero_if_finite(graph.add("Where", allowed, scores, np.float64(0)), np.float64)
-        any_allowed = graph.add(
-            "Log", graph.add("MatMul", graph.cast(allowed, np.float32), np.ones(self.n_values, "f"))
-        )
-        zero = graph.add("Add", zero, graph.zero_if_finite(any_allowed, np.float64))
+        count = graph.add("MatMul", graph.cast(allowed, np.float32), np.ones(self.n_values, "f"))
+        zero = graph.add("Add", zero, graph.zero_if_finite(graph.add("Log", count), np.float64))
         scores = graph.add("Add", graph.add("Where", allowed, scores, np.float64(-np.inf)), zero)
         return graph.add("ArgMax", graph.add("Reshape", scores, np.array([-1, self.n_values])), axis=1, keepdims=0)
 
@@ -169,9 +167,8 @@ class Discrete(ActionSpace):
             return log_probs
         refuse_rows((probabilities <= 0) | (probabilities > 1), "probability", "over 0 and at most 1")
         if log_probs is not None:
-            refuse_rows(
-                np.abs(log_probs - np.log(probabilities)) > 0.01, "log_prob", "the natural logarithm of probability"
-            )
+            wrong = np.abs(log_probs - np.log(probabilities)) > 0.01
+            refuse_rows(wrong, "log_prob", "the natural logarithm of probability")
         return np.asarray(np.log(probabilities))
 
     def lacks_support(self, ratios: Array, log_probs: Array) -> bool:

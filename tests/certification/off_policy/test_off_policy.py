@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from spar.certification.evidence.base import Start
 from spar.certification.evidence.logged import Logged
 from spar.certification.evidence.tables import read_log
 from spar.certification.judge import judge
@@ -142,7 +143,7 @@ def certify_table(tmp_path, log, policy=DISCRETE[1], logging=None, shuffle=False
         csv.writer(file).writerows([list(table), *(rows[at] for at in order)])
     claim = claim_of(TASK, 2)
     source = Logged(policy, claim, read_log(tmp_path / "log.csv", policy.spec, claim.terms), logging, None)
-    return follow(source.certify(policy, claim), "", "")[0]
+    return follow(source.certify(policy, claim, Start()), "", "")[0]
 
 
 def test_a_table_gives_one_verdict_by_probability_by_logarithm_and_interleaved(tmp_path):

@@ -71,7 +71,7 @@ def test_a_target_lifts_the_bound_and_missing_it_costs_no_pass():
 def test_a_candidate_right_at_the_floor_does_not_use_the_whole_budget():
     def drawn(floor):
         batches = (batch for batch in np.split(evidence(0), 250))
-        return follow(draw(Judge(claim(floor).replace(max_episodes=4000)), batches), "", "")
+        return follow(draw(Judge(claim(floor).replace(max_episodes=4000)), batches, lambda *_: None), "", "")
 
     assert (drawn(8.999).verdict, drawn(8.999).episodes < 300) == ("inconclusive", True)
     assert (drawn(8.98).verdict, drawn(8.98).episodes > 1000) == ("pass", True)

@@ -6,10 +6,11 @@ import pytest
 from spar.experience import ExperienceReader, ExperienceWriter
 from spar.policy.runner import Runner
 from spar.policy_server.engine.acting import Acting
+from spar.policy_server.engine.counters import ACTIONS, LOST
 from spar.policy_server.engine.deployment import Served, View
 from spar.policy_server.engine.episode_table import EpisodeTable
 from spar.policy_server.engine.rewards import Rewards
-from spar.policy_server.engine.steps import ACTIONS, LOST, Conflict, Invalid, Step
+from spar.policy_server.engine.steps import Conflict, Invalid, Step
 from spar.policy_server.http.messages import Act
 from spar.settings import ServerSettings
 from tests import tasks

@@ -1,3 +1,5 @@
+import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta, timezone
@@ -6,10 +8,12 @@ from functools import partial
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import MetaData
 
 from spar.controller import actions
 from spar.errors import BadInput, Refused
-from spar.ledger import lease, schema
+from spar.ledger import Ledger, lease, schema
+from spar.ledger.engines import engine_for
 from spar.ledger.submission import submit
 from spar.workspace import Workspace
 from tests import rig
@@ -27,11 +31,22 @@ def add_version(ledger, digest):
     return ledger.apply(partial(submit, digest=digest, origin="test"), "test")
 
 
-def test_the_migrations_make_the_schema(workspace):
-    with workspace.ledger.transaction() as connection:
+def test_the_migrations_bring_a_released_ledger_to_the_schema(tmp_path):
+    shutil.unpack_archive(rig.ROOT / "tests" / "stored" / "format-1.tar.xz", tmp_path, filter="data")
+    place, released = os.environ.get("SPAR_STORAGE__LEDGER") or tmp_path / "copy.db", MetaData()
+    with engine_for(tmp_path / "ledger.db").begin() as source, engine_for(place).begin() as target:
+        released.reflect(source)
+        for table in released.tables.values():
+            for column in table.columns:
+                column.type, column.autoincrement = column.type.as_generic(), False
+            table.create(target)
+            for row in source.execute(table.select()).mappings():
+                target.execute(table.insert(), {k: v for k, v in row.items() if v is not None})
+    with (ledger := Ledger(place)).transaction() as connection:
         context = MigrationContext.configure(connection)
         assert context.get_current_revision() == schema.REVISION
         assert compare_metadata(context, schema.metadata) == []
+    assert ledger.verify()["id"] == ledger.state().revision > 3
 
 
 def test_a_ledger_from_a_newer_spar_is_refused(workspace):

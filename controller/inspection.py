@@ -1,19 +1,16 @@
-"""`spar inspect`: how spar reads a user's policy, data set or table of returns."""
+"""How spar reads a user's policy, data set or table of returns."""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from spar.controller import terminal
+from spar.controller.terminal import Report
 from spar.data.loading import read_dataset
 from spar.data.tables import MissingColumns, read_table
 from spar.policy.spec import Spaces
 from spar.settings import Settings
 from spar.task import Task, Terms
-
-Report = dict[str, Any]
 
 
 def inspect(path: Path, settings: Settings, columns: dict[str, str]) -> Report:
@@ -94,24 +91,3 @@ def _returns(path: Path, columns: dict[str, str]) -> Report:
     returns = read_table(path, ["return"], (), columns, RETURN_NAMES).numbers("return")
     mean = float(np.mean(returns))
     return {"format": "table of returns", "episodes": len(returns), "steps": None, "mean_return": mean, "notes": []}
-
-
-def show(report: Report) -> None:
-    facts = [(name, value) for name, value in report.items() if name != "notes" and value not in (None, [], {})]
-    for name, value in (*facts, *(("note", note) for note in report["notes"])):
-        terminal.say(f"{name.replace('_', ' ').capitalize():<20} {_text(value)}")
-
-
-def _text(value: object) -> str:
-    match value:
-        case bool():
-            return "yes" if value else "no"
-        case int():
-            return f"{value:,}"
-        case float():
-            return terminal.number(value)
-        case list():
-            return ", ".join(map(str, value))
-        case dict():
-            return ", ".join(f"{source} from {target}" for source, target in value.items())
-    return str(value)

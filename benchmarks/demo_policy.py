@@ -1,4 +1,4 @@
-"""The demo's mediocre Hopper policy. `python -m spar.controller.demo.starter` makes it again.
+"""Makes the demo's mediocre Hopper policy again: `python -m benchmarks.demo_policy`.
 
 Random search improves a linear policy until it manages a few hops, and spar pretrains a perceptron on its episodes.
 """
@@ -8,14 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from spar.arrays import Array
+from spar.controller.demo.robot import HOPPER, STARTER
 from spar.data.loading import Dataset
 from spar.episodes import Episode
 from spar.settings import Settings
 from spar.simulation.environment import make_env, spaces_of
-from spar.task import Task
 
-STARTER = Path(__file__).with_name("hopper.onnx")
-HOPPER = Task(env="Hopper-v5").with_preset()
 A_FEW_HOPS = 900
 
 
