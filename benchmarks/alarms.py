@@ -3,7 +3,6 @@
 import argparse
 import math
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,9 @@ from spar.arrays import Array
 from spar.certification.stats.detector import Detector
 from spar.controller import actions
 from spar.controller.candidates.submitting import submit
-from spar.controller.monitor import Monitor, false_alarm_episodes
+from spar.controller.monitor.standard import false_alarm_episodes
 from spar.controller.terminal import number, say
 from spar.controller.workspace.init import create_workspace
-from spar.experience import ExperienceWriter
-from spar.ledger.records import MonitorNote
 from spar.settings import MonitorSettings, Settings
 from spar.task import Task
 
@@ -51,28 +48,6 @@ def false_alarms() -> None:
             counts.append(f"{10_000 * alarms / EPISODES:.3f}")
         rows.append((name, *counts))
     table(["False alarms in 10,000 episodes", "At the floor", "With the floor 5% under"], rows)
-
-
-def pace() -> None:
-    for name, length in (("episodes of 1,000 steps", 1000), ("single decisions", 1)):
-        with tempfile.TemporaryDirectory() as folder:
-            workspace = contestants.workspace_of(Path(folder, "workspace"), contestants.perceptron())
-            writer, observations, steps = (
-                ExperienceWriter(workspace.experience),
-                np.zeros((50, 17), np.float32),
-                200_000,
-            )
-            for first in range(0, steps // length, 50):
-                ids = [str(first + row) for row in range(50)]
-                for step in range(length + 1):
-                    end = "truncated" if step == length else None
-                    writer.append(
-                        episode_id=ids, step=step, version=1, observation=observations, previous_reward=1, end=end
-                    )
-            began = time.process_time()
-            Monitor(workspace).tick()
-            say(f"The monitor reads {steps / (time.process_time() - began):,.0f} steps a second in {name}.")
-            assert workspace.ledger.notes(MonitorNote, "monitor")[""].episodes == steps // length
 
 
 def fewest_episodes(returns: Array, floor: float, spacing: int) -> float:
@@ -119,7 +94,6 @@ def main() -> None:
     parser.add_argument("--mass", type=float, default=1, help="likewise")
     changed_physics(**vars(parser.parse_args()))
     false_alarms()
-    pace()
 
 
 if __name__ == "__main__":

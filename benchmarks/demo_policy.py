@@ -10,7 +10,7 @@ import numpy as np
 from spar.arrays import Array
 from spar.controller.demo.robot import HOPPER, STARTER
 from spar.data.loading import Dataset
-from spar.episodes import Episode
+from spar.episodes import Episode, Episodes
 from spar.settings import Settings
 from spar.simulation.environment import make_env, spaces_of
 
@@ -55,7 +55,7 @@ def make_starter(seed: int = 0) -> bytes:
     search = _Search(seed)
     while min(search.play(search.weights, 0.1).total(HOPPER) for _ in range(2)) < A_FEW_HOPS:
         search.improve()
-    dataset = Dataset([search.play(search.weights, 0.1) for _ in range(100)])
+    dataset = Dataset(Episodes.of([search.play(search.weights, 0.1) for _ in range(100)]))
     settings = Settings.layered({"training": {"pretraining_updates": 5000, "device": "cpu"}})
     return pretrain(dataset, spaces_of(HOPPER, Path.cwd()), settings, lambda _: None)[0].graph
 

@@ -63,6 +63,7 @@ class Steering:
             bad=~going,
             contexts=np.full(count, -1),
             versions=np.zeros(count, int),
+            metrics=np.zeros((count, 0)),
         )
 
     def truth(self, policy: Policy) -> tuple[float, float]:

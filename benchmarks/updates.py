@@ -14,7 +14,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import table
-from spar.episodes import Episode
+from spar.episodes import Episode, Episodes
 from spar.policy.loading import make_policy
 from spar.policy.spec import Spaces
 from spar.settings import PolicySettings, TrainingSettings
@@ -39,7 +39,7 @@ def episode(steps: int) -> Episode:
 
 def ours(config: Config, phase: Phase, device: torch.device) -> Work:
     replay = Replay(SPACES, config, 64, device)
-    replay.add(episode(20_000))
+    replay.add(Episodes.of([episode(20_000)]))
     graph = initial_graph(SPACES, *replay.observation_moments(), config.hidden_size, RNG)
     policy = make_policy(graph, PolicySettings(), SPACES)
     learner = Learner(Actor(policy, device), replay, config)
@@ -130,7 +130,7 @@ def memory() -> None:
 
     idle, replay = resident(), Replay(SPACES, Config(), TrainingSettings().replay_megabytes)
     for _ in range(1000):
-        replay.add(episode(1000))
+        replay.add(Episodes.of([episode(1000)]))
     size = len(replay) * 4 * (17 + 6 + 1 + 17 + 1)
     print(
         f"{len(replay):,} transitions, {size / 1e6:.0f} MB as float32, take {(resident() - idle) / size:.2f} times that"

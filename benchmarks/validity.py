@@ -19,11 +19,17 @@ from spar.certification.off_policy import Evaluator, Log
 from spar.certification.off_policy.return_bounds import own_outcomes
 from spar.certification.simulator.pool import RolloutPool
 from spar.claims import Claim
-from spar.experience import ExperienceReader, ExperienceWriter
-from spar.ledger import Head
+from spar.columns import numbers
+from spar.experience import ExperienceWriter
+from spar.joining.checkpoint import EPISODES
+from spar.joining.joined import Cursor, Joined
+from spar.joining.outcomes import Outcomes
+from spar.joining.start_order import StartOrder
+from spar.ledger import Head, Ledger
 from spar.policy.runner import Runner
-from spar.settings import GateSettings, PolicySettings, ServerSettings
+from spar.settings import GateSettings, PolicySettings, Settings
 from spar.simulation import seeds
+from spar.system.store import Store
 from spar.task import Task, Terms
 
 DELTA = 0.05
@@ -87,11 +93,10 @@ def tied_in_a_simulator(count: int, _: np.random.Generator) -> Rates:
 
 
 def tied_in_live_traffic(count: int, rng: np.random.Generator) -> Rates:
-    """64 episodes at once go through the real experience log, and the winners end first."""
+    """64 episodes at once go through the real experience log and its joiner, and the winners end first."""
     terms, runs, spec = Terms(task=Task(return_range=(0, 1))), [], linear_policy([0.0], PolicySettings()).spec
-    with tempfile.TemporaryDirectory() as folder:
-        writer = ExperienceWriter(Path(folder))
-        reader = ExperienceReader(Path(folder), ServerSettings(), in_start_order=True)
+    with tempfile.TemporaryDirectory() as name:
+        writer, order = ExperienceWriter((folder := Path(name)) / "experience"), StartOrder(0)
         for wins in rng.random((count, 64)) < 0.7:
             for number in range(3):
                 keys = np.flatnonzero(number <= 2 - wins)
@@ -105,10 +110,13 @@ def tied_in_live_traffic(count: int, rng: np.random.Generator) -> Rates:
                     previous_reward=(ends * wins[keys]).astype(float).tolist(),
                     end=["terminated" if end else None for end in ends],
                 )
-            log = Log.of(list(reader.poll()), spec, terms)
-            runs.append(own_outcomes(log, terms.task))
+        joined = Joined(Ledger(folder / "ledger.db"), Store(folder), folder, Settings()).catch_up()
+        for rows in Cursor(joined, EPISODES).read():
+            log = Log.of(Outcomes(rows, terms.task).episodes(terms.requirements), spec, terms)
+            runs.append(order.add(numbers(rows, "number"), own_outcomes(log, terms.task)))
         writer.close()
-    return rates(claim_of(terms.task, 0.7, "canary"), np.array(runs), first_to_finish(np.array(runs)))
+    trials = np.concatenate(runs).reshape(count, 64)
+    return rates(claim_of(terms.task, 0.7, "canary"), trials, first_to_finish(trials))
 
 
 def weighted(steering: Steering, margin: float, count: int, rng: np.random.Generator) -> Rates:

@@ -1,46 +1,64 @@
 """The floor: max(J(π₀), J(π_D)) − ε, with an upper confidence bound standing in for the unknown J(π₀)."""
 
-import time
 from collections.abc import Generator, Iterable
 
 import numpy as np
 
 from spar.arrays import Array
 from spar.certification.breaches import require_in_range
-from spar.certification.outcomes import NOTHING, Ending
+from spar.certification.outcomes import NOTHING, Ending, unknowns, with_columns
 from spar.certification.stats.bounds import Betting, lower_bound, upper_bound
 from spar.claims import MAX_CALIBRATION_EPISODES, Calibration
-from spar.errors import BadInput, SparError
+from spar.errors import BadInput, Refused, SparError
 from spar.settings import GateSettings
-from spar.task import Task
+from spar.system import clocks
+from spar.task import Task, Terms
+
+_MOST_UNKNOWN = 0.1
 
 
 def calibrate(
-    batches: Iterable[Array], version: int, task: Task, delta: float, gate: GateSettings
+    batches: Iterable[Array], version: int, terms: Terms, delta: float, gate: GateSettings, patience: float = 0
 ) -> Generator[int, None, Calibration]:
-    """Draw until the bound is tight or the time is up. Yields the count of episodes as it goes."""
+    """Draw until the bound is tight or the time is up. Yields the count of episodes as it goes.
+
+    With `patience`, the time runs from the first episode's end, which may take that many seconds more.
+    """
     drawn, count, checked = [NOTHING], 0, 0
-    deadline = time.monotonic() + gate.calibration_seconds
+    deadline = clocks.steady() + gate.calibration_seconds + patience
     for batch in batches:
+        if patience and len(batch) and not count:
+            deadline = clocks.steady() + gate.calibration_seconds
         drawn.append(batch)
         count += len(batch)
         yield count
         if count > 1.1 * checked:
             checked = count
-            calibration = _measured(np.concatenate(drawn), version, task, delta, gate)
+            calibration = _measured(with_columns(*drawn), version, terms, delta, gate)
             if calibration.tight:
                 return calibration
-        if time.monotonic() > deadline or count >= MAX_CALIBRATION_EPISODES:
+        if clocks.steady() > deadline or count >= MAX_CALIBRATION_EPISODES:
             break
     if not count:
         raise SparError(f"No episode ended in {gate.calibration_seconds:g} s. Raise gate.calibration_seconds.")
-    return _measured(np.concatenate(drawn), version, task, delta, gate)
+    require_known(outcomes := with_columns(*drawn), terms.task, gate)
+    return _measured(outcomes, version, terms, delta, gate)
 
 
-def _measured(outcomes: Array, version: int, task: Task, delta: float, gate: GateSettings) -> Calibration:
+def require_known(outcomes: Array, task: Task, gate: GateSettings) -> None:
+    """An unknown return counts as the best in the upper bound, so many would set a floor that none can clear."""
+    unknown = outcomes["ending"] == Ending.INCOMPLETE
+    if unknown.sum() <= _MOST_UNKNOWN * len(outcomes):
+        return
+    if np.mean((task.declared_range[1] - outcomes["low"]) * unknown) > gate.slack(float(outcomes["low"].mean())):
+        raise Refused(f"The incumbent cannot be calibrated. {unknowns(outcomes)}")
+
+
+def _measured(outcomes: Array, version: int, terms: Terms, delta: float, gate: GateSettings) -> Calibration:
+    task = terms.task
     low, high = task.declared_range
     returns = outcomes["return"]
-    require_in_range(outcomes, task, f"an episode of version {version}")
+    require_in_range(outcomes, terms, f"an episode of version {version}")
     for over in returns[returns > high][:1]:
         raise BadInput(f"Version {version} returned {over:.9g}, outside the declared range of {low:.9g} to {high:.9g}.")
     x = (returns - low) / (high - low)

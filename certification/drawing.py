@@ -3,11 +3,9 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 
-import numpy as np
-
 from spar.arrays import Array
 from spar.certification.judge import Judge
-from spar.certification.outcomes import NOTHING, Batches
+from spar.certification.outcomes import NOTHING, Batches, with_columns
 from spar.certification.stats.independence import doubt
 from spar.certification.stats.projection import out_of_hope
 from spar.claims import Certificate
@@ -42,6 +40,6 @@ def draw(judge: Judge, batches: Batches, record: Callable[[int, Array], None]) -
 def concluded(judge: Judge, unread: Array = NOTHING) -> Certificate:
     """The verdict, unless a pass is put in doubt by its evidence, or by episodes that it did not need."""
     certificate = judge.certificate()
-    if certificate.verdict == "pass" and (why := doubt(judge.claim, np.concatenate([judge.evidence, unread]))):
+    if certificate.verdict == "pass" and (why := doubt(judge.claim, with_columns(judge.evidence, unread))):
         return judge.certificate(why)
     return certificate

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from spar.arrays import Array
 from spar.certification.judge import judge
-from spar.certification.outcomes import OUTCOME, fingerprint, with_columns
+from spar.certification.outcomes import fingerprint, outcome_type, with_columns
 from spar.claims import Certificate
 from spar.data.tables import read_table
 from spar.errors import BadInput, Refused
@@ -61,14 +61,14 @@ def verify(folder: Path) -> Certificate:
 
 def _read_evidence(path: Path, certificate: Certificate) -> Array:
     columns = dict(certificate.evidence_columns)
-    if unknown := columns.keys() - {*(OUTCOME.names or ())}:
+    if unknown := columns.keys() - {*(outcome_type(certificate.claim.terms.requirements).names or ())}:
         raise BadInput(f"The evidence has columns from a newer spar: {', '.join(sorted(unknown))}.")
     if not certificate.episodes:
-        return with_columns()
+        return np.zeros(0, [*columns.items()])
     table = read_table(path, list(columns))
     evidence = np.zeros(len(table), [*columns.items()])
     for name in columns:
-        evidence[name] = table.numbers(name)
+        evidence[name] = table.numbers(name, may_be_missing=name.startswith("metric"))
     return evidence
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.certification.breaches import Outlier, OutOfRange, first_outlier
-from spar.certification.outcomes import NOTHING, Ending, effective_sample_size, fingerprint
+from spar.certification.outcomes import NOTHING, Ending, effective_sample_size, fingerprint, outcome_type, with_columns
 from spar.certification.stats.checks import checks_of, mean_check
 from spar.claims import Certificate, Claim, Verdict
 
@@ -20,12 +20,12 @@ class Judge:
         self.decision: tuple[Verdict, str] | None = None
         self._checks = checks_of(claim)
         self._target = None if claim.target is None else mean_check(claim, "target", claim.target)
-        self._batches = [NOTHING]
+        self._batches = [np.zeros(0, outcome_type(claim.terms.requirements))]
         self._void = False
 
     @property
     def evidence(self) -> Array:
-        return np.concatenate(self._batches)
+        return with_columns(*self._batches)
 
     @property
     def has_passed(self) -> bool:
@@ -34,7 +34,7 @@ class Judge:
 
     def add(self, outcomes: Array) -> Array:
         """Adds outcomes until the verdict is known, and returns the outcomes that were used."""
-        if self.decision:
+        if self.decision or not len(outcomes):
             return NOTHING
         before = self.episodes
         if breach := self._first_breach(outcomes):
@@ -55,7 +55,7 @@ class Judge:
         verdict, reason = self.decision or self._out_of_evidence("The evidence ran out")
         if interruption:
             verdict, reason = "inconclusive", interruption
-        mean, *findings = (check.finding(NOTHING if self._void else evidence) for check in self._checks)
+        mean, *findings = (check.finding(evidence[:0] if self._void else evidence) for check in self._checks)
         estimates = evidence["low" if claim.traits.weighted else "return"]
         return Certificate(
             verdict=verdict,
@@ -118,7 +118,7 @@ class Judge:
         sound = np.isfinite(outcomes["return"] + outcomes["low"] - outcomes["high"] + outcomes["weight"])
         sound &= (outcomes["low"] >= low - margin) & (outcomes["high"] <= high + margin) & (outcomes["weight"] >= 0)
         found = [Outlier(at, None, "has an estimate outside its known limits") for at in np.flatnonzero(~sound)[:1]]
-        found[:0] = filter(None, [first_outlier(outcomes, self.claim.terms.task)])
+        found[:0] = filter(None, [first_outlier(outcomes, self.claim.terms)])
         if not found:
             return None
         first = min(found, key=lambda outlier: outlier.row)

@@ -1,8 +1,9 @@
 """Evidence: one row of numbers for each episode, in the order that the episodes started."""
 
 import hashlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.lib.recfunctions import require_fields
@@ -40,38 +41,60 @@ Batches = Generator[Array, None, None]
 """Outcomes in start order. A batch is empty while there is nothing new, so the caller can attend to other things."""
 
 
+def metric_column(number: int) -> str:
+    """The column of a limited metric, by its place among them. NaN there is unknown, and counts as the worst."""
+    return f"metric_{number}"
+
+
+def outcome_type(requirements: Requirements) -> np.dtype[Any]:
+    return np.dtype([*OUTCOME.descr, *((metric_column(at), "<f8") for at in range(len(requirements.limited_metrics)))])
+
+
 def with_columns(*batches: Array, columns: Columns | None = None) -> Array:
-    """The batches as one array, by default with the current columns. Any that a batch lacks are zero."""
-    dtype = OUTCOME if columns is None else np.dtype([*dict(columns).items()])
+    """The batches as one array, by default with the current columns and their own. Any that a batch lacks are zero."""
+    types = dict.fromkeys([OUTCOME, *(batch.dtype for batch in batches)])
+    dtype = np.dtype([*dict(columns or (column for own in types for column in own.descr)).items()])  # type: ignore[misc]
     return np.concatenate([np.zeros(0, dtype), *(b if b.dtype == dtype else require_fields(b, dtype) for b in batches)])
 
 
-def of_returns(returns: Array, limits: tuple[float, float]) -> Array:
-    outcomes = np.zeros(len(returns), OUTCOME)
+def of_returns(returns: Array, limits: tuple[float, float], metrics: Sequence[Array] = ()) -> Array:
+    """`metrics` has the values of each limited metric."""
+    outcomes = np.zeros(len(returns), [*OUTCOME.descr, *((metric_column(at), "<f8") for at in range(len(metrics)))])
     outcomes["return"] = without_rounding(returns, limits)
-    outcomes["low"] = outcomes["high"] = np.minimum(outcomes["return"], limits[1])
+    outcomes["low"] = outcomes["high"] = np.clip(outcomes["return"], *limits)
     outcomes["weight"], outcomes["context"] = 1, -1
+    for at, values in enumerate(metrics):
+        outcomes[metric_column(at)] = np.where(np.isnan(values), np.nan, values)  # one NaN, for the evidence's hash
     return outcomes
 
 
-def of_rollouts(episodes: Sequence[Episode], terms: Terms) -> Array:
+def of_rollouts(played: Sequence[Episode], terms: Terms) -> Array:
     """An episode that the policy's fault ended scores the worst return, and counts as a bad event."""
-    limits = terms.task.declared_range
-    outcomes = of_returns(np.array([e.total(terms.task) if e.complete else limits[0] for e in episodes]), limits)
-    outcomes["bad"] = [not episode.complete or is_bad(episode, terms.requirements) for episode in episodes]
-    outcomes["context"] = context_numbers([episode.context for episode in episodes], terms.requirements)
-    outcomes["ending"] = [Ending.COMPLETE if episode.complete else Ending.POLICY_FAULT for episode in episodes]
-    outcomes["steps"] = [len(episode) for episode in episodes]
+    limits, requirements = terms.task.declared_range, terms.requirements
+    returns = np.array([episode.total(terms.task) if episode.complete else limits[0] for episode in played])
+    metrics = [
+        np.array([episode.metrics.get(name, np.nan) if episode.complete else np.nan for episode in played])
+        for name in requirements.limited_metrics
+    ]
+    outcomes, falls = of_returns(returns, limits, metrics), requirements.bad_event == "terminated"
+    outcomes["bad"] = [not episode.complete or episode.flagged or (falls and episode.terminated) for episode in played]
+    outcomes["context"] = context_numbers([episode.context for episode in played], requirements)
+    outcomes["ending"] = [Ending.COMPLETE if episode.complete else Ending.POLICY_FAULT for episode in played]
+    outcomes["steps"] = [len(episode) for episode in played]
     return outcomes
 
 
-def is_bad(episode: Episode, requirements: Requirements) -> bool:
-    return episode.flagged or (episode.terminated and requirements.bad_event == "terminated")
-
-
-def context_numbers(contexts: Sequence[str | None], requirements: Requirements) -> list[int]:
+def context_numbers(contexts: Iterable[str | None], requirements: Requirements) -> list[int]:
     numbers: dict[str | None, int] = {name: at for at, name in enumerate(sorted(requirements.context_floors))}
     return [numbers.get(context, -1) for context in contexts]
+
+
+def unknowns(outcomes: Array) -> str:
+    """How many live episodes have an unknown return, and what would help."""
+    return (
+        f"{(outcomes['ending'] == Ending.INCOMPLETE).sum():,} of {len(outcomes):,} episodes lack a reward or an end. "
+        "Set task.default_reward if no reward means zero, lengthen server.reward_window, or end every episode."
+    )
 
 
 def effective_sample_size(outcomes: Array) -> float:

@@ -22,6 +22,8 @@ class Screening:
     """The candidate's outcomes."""
     incumbent: Array
     """The incumbent's returns, on the same seeds or in the same logged episodes."""
+    hint: str | None = None
+    """What to do about episodes whose returns are unknown, if they stand in the way."""
 
     @property
     def gain(self) -> float:
@@ -41,7 +43,9 @@ class Screening:
         faults = int((self.pilot["ending"] == Ending.POLICY_FAULT).sum())
         return (
             f"In {len(self.pilot):,} screening episodes it averaged {self.pilot['low'].mean():.4g}, and the "
-            f"incumbent {self.incumbent.mean():.4g}." + (_FAULTS.format(faults) if faults else "")
+            f"incumbent {self.incumbent.mean():.4g}."
+            + (_FAULTS.format(faults) if faults else "")
+            + (f" {self.hint}" if self.hint else "")
         )
 
     def no_better(self) -> str | None:

@@ -2,9 +2,10 @@
 
 import getpass
 
+from spar.claims import Claim
 from spar.controller.rules import alarms, decide, promotion
 from spar.controller.rules.event import Event
-from spar.errors import BadInput
+from spar.errors import BadInput, Refused
 from spar.ledger import Stage, State
 from spar.settings import Switch
 from spar.workspace import Workspace
@@ -34,11 +35,19 @@ def approve(workspace: Workspace, version: int, switch: Switch | None, reason: s
     candidate = workspace.ledger.state().version(version)
     if candidate.state is Stage.AWAITING_APPROVAL:
         workspace.policy(version)
+        _require_observed(workspace.ledger.trial(candidate.trial).claim)
         if switch != "hard" and not candidate.rung_of:
             from spar.controller.ladder import next_rung  # imports ONNX, which a hard switch does without
 
             next_rung(workspace, candidate.replace(switch=switch, fallback=workspace.ledger.state().head.incumbent))
     return commit(workspace, promotion.Approve(version, switch, reason, None if actor == ANONYMOUS else actor), actor)
+
+
+def _require_observed(claim: Claim) -> None:
+    """Version 0.1.0, whose claims have no `metrics`, took live episodes never to have had a named bad event."""
+    requirements = claim.terms.requirements
+    if not claim.traits.simulated and requirements.needed_metrics and "metrics" not in requirements.model_fields_set:
+        raise Refused(f"Its live episodes could not report {requirements.bad_event!r}. Reject it, and submit it again.")
 
 
 def rollback(workspace: Workspace, to: int | None, reason: str, actor: str, leaving: int | None = None) -> State:

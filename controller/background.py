@@ -22,8 +22,8 @@ _LONGEST_PAUSE, _LAST_TURN_SECONDS = 5, 20
 
 class BackgroundTask(NamedTuple):
     name: str
-    start: Callable[[Workspace], Callable[[], None] | None]
-    """Returns the function to call periodically, or None if the settings turn the task off."""
+    start: Callable[[Workspace], Callable[[], bool | None] | None]
+    """Returns the function to call periodically, or None if the task is off. It returns true if it has more to do."""
     seconds: float
     failure: str
     """What `spar status` says while it fails."""
@@ -48,9 +48,7 @@ def running_tasks(tasks: Sequence[BackgroundTask], workspace: Workspace, lease: 
             try:
                 if (latest := (current or workspace).reloaded()) is not current:
                     current, turn = latest, task.start(latest)
-                if turn:
-                    turn()
-                problem, pause = None, task.seconds
+                problem, pause = None, 0 if turn and turn() else task.seconds
             except Exception as error:
                 problem, current = f"{task.failure}: {first_line(error)}", None
                 pause = min(2 * pause + 0.2, _LONGEST_PAUSE) if last_problem else 0.5

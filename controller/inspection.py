@@ -68,18 +68,18 @@ def _dataset(path: Path, task: Task, spaces: Spaces | None, columns: dict[str, s
     dataset = read_dataset(path, task.horizon, columns)
     if spaces:
         dataset = dataset.fitted(spaces)
-    episodes, first = dataset.episodes, dataset.episodes[0]
+    episodes = dataset.episodes
     return {
         "format": dataset.format,
         "episodes": len(episodes),
         "steps": dataset.steps,
         "mean_return": dataset.mean_return(task),
-        "whole_episodes": sum(episode.complete for episode in episodes),
-        "terminated_episodes": sum(episode.terminated for episode in episodes),
-        "longest_episode": max(map(len, episodes)),
-        "observation_shape": list(first.observations.shape[1:]),
-        "action_shape": list(first.actions.shape[1:]),
-        "propensities": first.log_probs is not None,
+        "whole_episodes": int(episodes.complete.sum()),
+        "terminated_episodes": int(episodes.terminated.sum()),
+        "longest_episode": int(episodes.lengths.max()),
+        "observation_shape": list(episodes.observations.shape[1:]),
+        "action_shape": list(episodes.actions.shape[1:]),
+        "propensities": episodes.log_probs is not None,
         "dropped": dataset.dropped,
         "notes": dataset.remarks,
     }

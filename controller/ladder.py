@@ -7,11 +7,12 @@ import onnx
 from onnx import numpy_helper
 
 from spar.arrays import Array
-from spar.certification.evidence.live import RecentEpisodes
 from spar.errors import Refused
+from spar.joining.outcomes import Outcomes
 from spar.ledger import Version
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy
+from spar.task import Requirements
 from spar.workspace import Workspace
 
 RECENT_STEPS = 4096
@@ -93,9 +94,8 @@ def _layout_and_weights(policy: Policy) -> tuple[list[object], dict[str, Array]]
 
 
 def _recent_observations(workspace: Workspace, policy: Policy) -> Array:
-    recent = RecentEpisodes(workspace, RECENT_STEPS)
-    recent.update()
-    if not recent.steps:
+    rows = workspace.joined().catch_up().latest(RECENT_STEPS, 1)
+    observations = Outcomes(rows, workspace.settings.task).episodes(Requirements()).observations
+    if not len(observations):
         raise Refused("A trust-region switch is sized on live episodes, and none has ended yet.")
-    shape = policy.spec.spaces.observation_shape
-    return np.concatenate([episode.observations.reshape(-1, *shape) for episode in recent.episodes])[-RECENT_STEPS:]
+    return observations.reshape(-1, *policy.spec.spaces.observation_shape)[-RECENT_STEPS:]

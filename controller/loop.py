@@ -3,8 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from spar.controller import actions
@@ -154,6 +154,18 @@ class Controller:
         self._evaluated = self._steps = None
 
 
+@contextmanager
+def _sealing(workspace: Workspace, lease: Lease) -> Iterator[None]:
+    """On leaving, the last rows of the tables go into Parquet, where users can read them."""
+    try:
+        yield
+    finally:
+        with suppress(SparError, OSError):
+            joined = workspace.reloaded().joined()
+            for _ in range(2 * lease.held):  # one step decides on the files, and the next writes them
+                joined.join(seal=True)
+
+
 def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, page: str | None = None) -> None:
     """Run the controller whenever no other process does. One that serves the `page` also logs each audit event."""
     last_error, noted, narrator = "", None, Narrator(workspace.ledger)
@@ -161,6 +173,7 @@ def control(workspace: Workspace, until: Callable[[], bool] = lambda: False, pag
     with (
         Lease(workspace.ledger, "controller") as lease,
         closing(Controller(workspace)) as controller,
+        _sealing(workspace, lease),
         running_tasks([*TASKS, announce], workspace, lease),
     ):
         while not until():

@@ -46,11 +46,42 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.instance }} cannot log steps, so the monitor does not see them. Is its disk full?"
-      - alert: SparRewardsMissing
-        expr: max(delta(spar_missing_rewards[30m])) > 0
+      - alert: SparJoinBehind
+        expr: max(spar_join_lag_seconds) > 60
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: The table of episodes is behind the log, and so is the monitor. See `spar status`.
+      - alert: SparNoEpisodes
+        # Set this over server.reward_window plus the longest quiet spell that you expect.
+        expr: min(spar_last_episode_age_seconds) > 3600
         labels: {severity: ticket}
         annotations:
-          summary: Episodes lack a reward or an end. The monitor counts them as the best.
+          summary: No live episode has ended for an hour, so the monitor sees nothing.
+      - alert: SparRewardsMissing
+        expr: max(spar_rewards_missing_share) > 0.01
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: Rewards are missing, and the monitor leaves them out. Set task.default_reward if that means zero.
+      - alert: SparRewardsTooLate
+        expr: max(spar_rewards_too_late_share) > 0.01
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: Rewards come after their window. Lengthen server.reward_window.
+      - alert: SparRewardsUnmatched
+        expr: max(spar_rewards_unmatched_share) > 0.01
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: Rewards name episodes that spar does not know. See the table stray_rewards.
+      - alert: SparEpisodesAbandoned
+        expr: max(spar_episodes_abandoned_share) > 0.01
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: Clients go silent in the middle of episodes, or cut them short.
       - alert: SparTrouble
         expr: max(spar_troubles) > 0
         for: 10m

@@ -116,7 +116,7 @@ class Follower:
 
 
 def _canary_version(state: State) -> Version | None:
-    if state.head.paused or (state.floor and state.standing_breaches(state.floor.terms.task)):
+    if state.head.paused or (state.floor and state.standing_breaches(state.floor.terms)):
         return None
     return next((v for v in state.candidates if v.state is Stage.CERTIFYING and v.traits.serves), None)
 

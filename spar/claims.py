@@ -63,7 +63,7 @@ class Finding(Record):
     name: str
     required: float
     bound: float
-    """A lower bound, or for the rate of a bad event an upper one."""
+    """A lower bound, or an upper one for a rate or a highest mean."""
     met: bool
 
 

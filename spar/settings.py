@@ -206,6 +206,8 @@ class ServerSettings(Record):
     """Seconds of silence after which an episode counts as abandoned."""
     reward_window: float = Field(60, ge=0)
     """Seconds after an episode's last request in which late rewards still count."""
+    episode_limit: float | None = Field(None, gt=0)
+    """Seconds after which an episode is cut off. Unset: none with a task.horizon, or else 10 × episode_timeout."""
     drain_seconds: float = Field(0.5, ge=0, le=20)
     """How long the server goes on answering after SIGTERM has turned readiness off."""
 
@@ -325,7 +327,7 @@ class Settings(Record):
 
         document, theirs = tomlkit.parse(path.read_text(encoding="utf-8-sig")), self.layered(from_file(path))
         for name, section in self.sections():
-            for key, value in section.model_dump(mode="json").items():
+            for key, value in section.model_dump(mode="json", exclude_none=True).items():
                 if getattr(section, key) != getattr(getattr(theirs, name), key):
                     document.setdefault(name, {})[key] = value
         return tomlkit.dumps(document)
@@ -334,12 +336,16 @@ class Settings(Record):
         """The text of a `spar.toml` in which defaults stand as comments."""
         import tomlkit
 
+        def inline(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return tomlkit.item(value)
+            (table := tomlkit.inline_table()).update(
+                {key: inline(own) for key, own in value.items() if own is not None}
+            )
+            return table
+
         def line(key: str, value: object) -> str:
-            if isinstance(value, dict):
-                table = tomlkit.inline_table()
-                table.update(value)
-                value = table
-            return f"{key} = {'' if value is None else tomlkit.item(value).as_string()}".rstrip()
+            return f"{key} = {'' if value is None else inline(value).as_string()}".rstrip()
 
         lines = ["# A variable such as SPAR_GATE__DELTA overrides a setting here.", "format = 1"]
         for name, section in self.sections():

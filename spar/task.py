@@ -1,11 +1,15 @@
 """What a return means, and what else a candidate must meet: the terms of every certificate."""
 
-from typing import Any, NamedTuple, Self
+import math
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from spar.errors import BadInput
 from spar.record import Range, Record
+
+MAX_METRICS = 64
+MetricName = Annotated[str, Field(min_length=1, max_length=64)]
 
 
 class Preset(NamedTuple):
@@ -49,6 +53,17 @@ class Task(Record):
     """The least and the most that an episode can return. The guarantee rests on the least."""
     reward_range: Range | None = None
     """The least and the most that one step can earn. It makes off-policy evaluation sharper."""
+    default_reward: float | None = None
+    """What a live step earned if no reward comes for it, such as 0 where only clicks are reported. Unset: unknown."""
+    reward_aggregation: Literal["sum", "first", "max"] = "sum"
+    """How several rewards for one live step combine."""
+
+    @model_validator(mode="after")
+    def _default_is_a_reward(self) -> Self:
+        low, high = self.reward_range or (self.horizon == 1 and self.return_range) or (-math.inf, math.inf)
+        if self.default_reward is not None and not low <= self.default_reward <= high:
+            raise ValueError(f"default_reward must be within the declared range, {low:g} to {high:g}")
+        return self
 
     def with_preset(self) -> Self:
         """Fill in what a well-known task leaves unsaid."""
@@ -74,8 +89,42 @@ class Task(Record):
 
     def same_returns(self, other: Self) -> bool:
         """Whether a return measured under one is a return under the other."""
-        ranges = {"return_range", "reward_range"}
-        return self.model_dump(exclude=ranges) == other.model_dump(exclude=ranges)
+        aside = {"return_range", "reward_range", *(("default_reward", "reward_aggregation") if self.env else ())}
+        return self.model_dump(exclude=aside) == other.model_dump(exclude=aside)
+
+
+class Metric(Record):
+    """A named number beside the reward. Each episode has one value of it."""
+
+    aggregation: Literal["sum", "max", "mean"] = "sum"
+    """How the values that an episode's steps report combine."""
+    default: float | None = None
+    """The value of a complete episode that never reports it. Unset, that is unknown, and counts as the worst."""
+    range: Range | None = None
+    """The least and the most that an episode's value can be. A limit on the mean rests on it."""
+    max_mean: float | None = None
+    min_mean: float | None = None
+    max_rate: float | None = Field(None, gt=0, lt=1)
+    """The largest share of episodes whose value may be other than zero."""
+
+    @model_validator(mode="after")
+    def _means_have_a_range(self) -> Self:
+        for limit in (limit for limit in (self.max_mean, self.min_mean) if limit is not None):
+            if self.range is None or not self.range[0] < limit < self.range[1]:
+                raise ValueError("a limit on the mean needs a `range = [LO, HI]` that it lies strictly within")
+        if self.max_mean is not None and self.min_mean is not None and self.min_mean >= self.max_mean:
+            raise ValueError("min_mean must be under max_mean")
+        return self
+
+    @property
+    def limited(self) -> bool:
+        return (self.max_mean, self.min_mean, self.max_rate) != (None, None, None)
+
+    @property
+    def assumed_range(self) -> tuple[float, float]:
+        """The ends of the range that a limit rests on. A value beyond another end is only capped."""
+        low, high = self.range or (0, 0)
+        return -math.inf if self.min_mean is None else low, math.inf if self.max_mean is None else high
 
 
 class Requirements(Record):
@@ -86,11 +135,13 @@ class Requirements(Record):
     cvar_share: float = Field(0.1, gt=0, lt=1)
     """The share of episodes that count as the worst."""
     bad_event: str | None = None
-    """`terminated` (a fall, in locomotion tasks), or a key of the simulator's `info` or a table's column."""
+    """`terminated` (a fall, in locomotion tasks), or the name of a metric that is not zero when it happens."""
     bad_event_rate: float | None = Field(None, gt=0, lt=1)
     """The largest share of episodes that may have the bad event."""
     context_floors: dict[str, float] = {}
     """A floor for the mean return in each named context."""
+    metrics: dict[MetricName, Metric] = Field({}, max_length=MAX_METRICS)
+    """Limits, such as { collision = { max_rate = 0.01 }, torque = { range = [0, 500], max_mean = 120 } }."""
 
     @model_validator(mode="after")
     def _event_has_a_rate(self) -> Self:
@@ -99,14 +150,16 @@ class Requirements(Record):
         return self
 
     @property
-    def unobservable_live(self) -> str | None:
-        """Why live episodes cannot show these requirements, if they cannot."""
-        if self.bad_event in (None, "terminated"):
-            return None
-        return (
-            f"Live episodes cannot report the bad event {self.bad_event!r}, so they cannot certify its rate. Certify "
-            'in a simulator, or have clients end such episodes as terminated and set bad_event = "terminated".'
-        )
+    def limited_metrics(self) -> dict[str, Metric]:
+        """In the order of their columns in the evidence."""
+        return {name: metric for name, metric in sorted(self.metrics.items()) if metric.limited}
+
+    @property
+    def needed_metrics(self) -> dict[str, Metric]:
+        """Those that evidence must report: the limited ones, and the bad event."""
+        event = self.bad_event
+        own = {} if event is None or event == "terminated" else {event: self.metrics.get(event, Metric())}
+        return self.limited_metrics | own
 
 
 class Terms(Record):

@@ -3,7 +3,7 @@
 from copy import copy
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from spar.errors import BadInput
 from spar.ledger import Ledger
@@ -14,7 +14,7 @@ from spar.system.store import Store
 
 if TYPE_CHECKING:
     from spar.data.loading import Dataset
-    from spar.experience import ExperienceReader
+    from spar.joining.joined import Joined
 
 LEDGER_FILE = "ledger.db"
 
@@ -87,18 +87,8 @@ class Workspace:
     def policy(self, version: int) -> Policy:
         return self.policies.get(self.ledger.state().version(version).digest)
 
-    def reader(self, *, since: float = 0, **options: Any) -> "ExperienceReader":
-        """A reader of live episodes, wherever their servers run. `options` go to `ExperienceReader`."""
-        from spar.experience import ExperienceReader
-        from spar.experience.sharing import Mirror
+    def joined(self) -> "Joined":
+        """Its live episodes, wherever their servers run. Each thread needs its own."""
+        from spar.joining.joined import Joined
 
-        lag, earliest = self.settings.storage.lag_seconds, since - self.settings.server.reward_window
-        mirror = Mirror(self.store, self.experience, lag, earliest) if self.shared else None
-        return ExperienceReader(self.experience, self.settings.server, since=since, mirror=mirror, **options)
-
-    def recently(self, segments: int) -> float:
-        """The start time of the last `segments` segments of experience, or 0 if there are no more than that."""
-        from spar.experience.segments import names_among, start_of
-
-        starts = sorted(map(start_of, names_among(self.store.names("experience"))))
-        return starts[-segments] if len(starts) > segments else 0.0
+        return Joined(self.ledger, self.store, self.folder, self.settings)

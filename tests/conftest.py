@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests import rig, services
+from tests import logs, rig, services
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # threads that spin for each other crawl on a busy machine
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -36,3 +36,9 @@ def database(request, monkeypatch):
     """Workspaces that are made after this have their ledger in each kind of database in turn."""
     if request.param == "postgres":
         monkeypatch.setenv("SPAR_STORAGE__LEDGER", request.getfixturevalue("postgres").new_database())
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Lets time pass, for the servers and joiners in this process."""
+    return logs.Clock(monkeypatch)

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,13 +18,15 @@ from spar.controller.candidates import submitting
 from spar.controller.loop import Controller
 from spar.controller.rules import tokens
 from spar.controller.workspace.init import create_workspace
-from spar.experience import ExperienceReader
+from spar.joining.joined import Joined
+from spar.ledger import Ledger
 from spar.ledger.access import hashed
 from spar.policy.loading import make_policy
 from spar.policy_server.http.app import create_app
 from spar.settings import PolicySettings, ServerSettings, Settings
 from spar.settings_file import SETTINGS_FILE
-from tests import tasks
+from spar.system.store import Store
+from tests import logs, tasks
 
 ROOT = Path(__file__).parent.parent
 SPAR = str(Path(sys.executable).with_name("spar"))
@@ -98,7 +101,15 @@ def served(workspace):
 
 def logged(workspace):
     """The episodes that are over, with no wait for late rewards that have not come."""
-    return list(ExperienceReader(workspace.experience, ServerSettings(reward_window=0), in_start_order=True).poll())
+    with tempfile.TemporaryDirectory() as name, closing(Ledger((folder := Path(name)) / "ledger.db")) as ledger:
+        (folder / "experience").symlink_to(workspace.experience)
+        settings = workspace.settings.replace(server=ServerSettings(reward_window=0))
+        return logs.episodes_of(Joined(ledger, Store(folder), folder, settings), settings)
+
+
+def joined(workspace):
+    """The episodes in the workspace's own table."""
+    return logs.episodes_of(workspace.joined(), workspace.settings)
 
 
 @contextmanager

@@ -7,19 +7,25 @@ from pathlib import Path
 
 import numpy as np
 
+from spar.columns import Table
 from spar.data.loading import read_dataset, write_d4rl
-from spar.episodes import Episode
+from spar.episodes import Episode, Episodes
 from spar.errors import SimulatorFault
+from spar.joining.checkpoint import EPISODES
+from spar.joining.joined import Cursor
+from spar.joining.outcomes import SCORED, Outcomes
 from spar.policy.actions import action_space
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy, Spaces
 from spar.simulation import seeds
 from spar.simulation.rollouts import Player, Simulators
+from spar.task import Requirements
 from spar.training.config import Config
 from spar.training.replay import Replay
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
+_COLUMNS = (*SCORED, "observations", "actions", "final_observation")
 
 
 def noisy(policy: Policy, noise: float) -> Runner:
@@ -39,16 +45,14 @@ class Feed:
         exploring = task.env and settings.training.simulator_steps
         self._simulators = Simulators(task, workspace.folder) if exploring else None
         self._unsaved: list[Episode] = []
-        one_step = task.horizon == 1  # longer episodes teach beyond their horizon too
-        self._experience = workspace.reader(horizon=1 if one_step else None, in_start_order=False)
-        self._worst_reward = (task.reward_range or (task.return_range if one_step else None) or [np.nan])[0]
+        self._worst_reward = (task.reward_range or (task.horizon == 1 and task.return_range) or [np.nan])[0]
         if dataset := workspace.dataset():
-            for episode in dataset.fitted(spaces, ordered=bool(settings.policy.inputs)).episodes:
-                replay.add(episode, recent=False)
+            replay.add(dataset.fitted(spaces, ordered=bool(settings.policy.inputs)).episodes, recent=False)
         for steps, path in self._saved():
             self.simulator_steps = steps
-            for episode in read_dataset(path).episodes:
-                replay.add(episode)
+            replay.add(read_dataset(path).episodes)
+        self._joined = workspace.joined()
+        self._cursor: Cursor | None = None
         self._rng = np.random.default_rng([settings.training.seed, self.simulator_steps])
 
     @property
@@ -58,10 +62,24 @@ class Feed:
     def poll(self) -> None:
         # APL's recent level is for the learner's own episodes. Live ones stand in only if it has none.
         recent = self._config.penalty == "incumbent" or self._simulators is None
-        for episode in self._experience.poll():
-            # As for the gate, a missing reward is the worst. A recommender would otherwise learn from clicks alone.
-            rewards = np.where(np.isnan(episode.rewards), self._worst_reward, episode.rewards)
-            self.live_steps += self._replay.add(replace(episode, rewards=rewards), recent=recent)
+        joined = self._joined.catch_up()
+        if self._cursor is None:  # older episodes would only be pushed out of replay again
+            extent = joined.checkpoint.extents[EPISODES]
+            unwanted = extent.sealed_steps - self._replay.capacity
+            start = joined.start_of(EPISODES, joined.file_with(EPISODES, lambda own: own.steps > unwanted))
+            self._cursor, self.live_steps = Cursor(joined, EPISODES, start.rows, _COLUMNS), start.steps
+        for rows in self._cursor.read():
+            self.live_steps += self._replay.add(self._episodes(rows), recent=recent)
+
+    def _episodes(self, rows: Table) -> Episodes:
+        """As for the gate, an unknown reward is the worst. A recommender would otherwise learn from clicks alone."""
+        task = self._workspace.settings.task
+        outcomes = Outcomes(rows, task)
+        episodes, worst = outcomes.episodes(Requirements()), np.where(outcomes.fragment, np.nan, self._worst_reward)
+        rewards = np.where(np.isnan(episodes.rewards), np.repeat(worst, episodes.lengths), episodes.rewards)
+        limits = task.reward_range or (task.horizon == 1 and task.return_range) or (-np.inf, np.inf)
+        terminal = episodes.terminated | ((outcomes.decision | (task.horizon == 1)) & outcomes.ended)
+        return replace(episodes, rewards=np.clip(rewards, *limits), terminated=terminal)
 
     def may_explore(self, explored_before: int) -> bool:
         budget = explored_before + self._workspace.settings.training.simulator_steps
@@ -74,7 +92,7 @@ class Feed:
                 (episode,) = self._simulators.run(player, [int(self._rng.integers(len(seeds.TRAINING)))])
                 self.simulator_steps += max(len(episode), 1)
                 if episode.complete:
-                    self._replay.add(episode)
+                    self._replay.add(Episodes.of([episode]))
                     self._unsaved.append(episode)
                     self.returns.append(episode.total(self._workspace.settings.task))
         except SimulatorFault as fault:

@@ -26,13 +26,13 @@ def pretrain(
 
     With no simulator to give `spaces`, the data's own extremes are the action limits.
     """
-    actions = np.concatenate([episode.actions.reshape(len(episode), -1) for episode in dataset.episodes])
-    base = Spaces(observation_shape=dataset.episodes[0].observations.shape[1:])
+    actions = dataset.episodes.actions.reshape(dataset.steps, -1)
+    base = Spaces(observation_shape=dataset.episodes.observations.shape[1:])
     spaces = spaces or next(filter(None, (kind.of_data(base, actions) for kind in KINDS)))
     training, spaces = settings.training, spaces.replace(gymnasium_order=())
     config, device = Config.of(training), configure_torch(training)
     replay = Replay(spaces, config, training.replay_megabytes, device)
-    if not sum(replay.add(episode, recent=False) for episode in dataset.episodes):
+    if not replay.add(dataset.episodes, recent=False):
         raise BadInput("The data set has no transition to learn from.")
     rng = np.random.default_rng(training.seed)
     graph = initial_graph(spaces, *replay.observation_moments(), config.hidden_size, rng)

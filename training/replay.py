@@ -3,14 +3,15 @@
 A transition spans several steps of one episode, and never crosses into the next.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from spar.arrays import Array
-from spar.episodes import Episode
+from spar.arrays import Array, spans
+from spar.episodes import Episodes
 from spar.policy.actions import action_space
 from spar.policy.spec import Spaces
 from spar.training.config import Config
@@ -18,6 +19,7 @@ from spar.training.networks.actor import CPU
 
 MOST_STEPS = 3_000_000
 RECENT_STEPS = 20_000
+_BLOCK_CELLS = 2**22
 
 
 class Batch(NamedTuple):
@@ -55,11 +57,15 @@ class Replay:
     def capacity(self) -> int:
         return self._capacities[0]
 
-    def add(self, episode: Episode, *, recent: bool = True) -> int:
-        """Returns how many transitions the episode gave."""
-        if not len(episode):
-            return 0
-        rows = torch.from_numpy(self._transitions(episode)).to(self.device)
+    def add(self, episodes: Episodes, *, recent: bool = True) -> int:
+        """Returns how many transitions they gave. They are converted in blocks, which bounds the memory for that."""
+        blocks = episodes.starts // max(_BLOCK_CELLS // sum(self._widths), 1)
+        firsts = np.flatnonzero(np.diff(blocks, prepend=-1)).tolist()
+        parts = [episodes] if len(firsts) < 2 else (episodes[a:b] for a, b in pairwise([*firsts, len(episodes)]))
+        return sum(self._add(self._transitions(part), recent) for part in parts if len(part.rewards))
+
+    def _add(self, transitions: Array, recent: bool) -> int:
+        rows = torch.from_numpy(transitions).to(self.device)
         for level in range(1 + recent):
             kept = rows[-self._capacities[level] :]
             indices = (self._added[level] + torch.arange(len(kept), device=self.device)) % self._capacities[level]
@@ -92,21 +98,22 @@ class Replay:
         rewards = self._rows[: len(self), sum(self._widths[:2])]
         return float(rewards.square().mean().sqrt()) / self._config.n_step or 1
 
-    def _transitions(self, episode: Episode) -> Array:
-        steps, discount, n_step = len(episode), self._config.discount, self._config.n_step
-        states = episode.observations.reshape(steps, -1)
-        final = states[-1:] if episode.final_observation is None else episode.final_observation.reshape(1, -1)
-        states = np.concatenate([states, final])
+    def _transitions(self, episodes: Episodes) -> Array:
+        lengths, discount, n_step = episodes.lengths, self._config.discount, self._config.n_step
+        states = episodes.observations.reshape(-1, self.observation_size)
         # With no observation after it, a last step that is not terminal has nothing to bootstrap from.
-        usable = steps - (episode.final_observation is None and not episode.terminated)
-        starts = np.arange(usable)
-        ends = np.minimum(starts + n_step, usable)
-        padded = np.concatenate([episode.rewards[:usable], np.zeros(n_step)])
-        rewards = np.sum([discount**k * padded[k : k + usable] for k in range(n_step)], axis=0)
-        discounts = discount ** (ends - starts) * ~((ends == steps) & episode.terminated)
-        actions = self._space.encode(episode.actions)[:usable]
+        usable = np.maximum(lengths - (~episodes.has_final & ~episodes.terminated), 0)
+        starts, owners = spans(episodes.starts, usable), np.repeat(np.arange(len(lengths)), usable)
+        ends = np.minimum(starts + n_step, (episodes.starts + usable)[owners])
+        padded = np.concatenate([episodes.rewards, np.zeros(n_step)])
+        rewards = np.sum([discount**k * np.where(starts + k < ends, padded[starts + k], 0) for k in range(n_step)], 0)
+        at_end = ends == (episodes.starts + lengths)[owners]
+        discounts = discount ** (ends - starts) * ~(at_end & episodes.terminated[owners])
+        following, final = states[ends - at_end], at_end & episodes.has_final[owners]
+        following[final] = episodes.final_observations[owners[final]].reshape(-1, self.observation_size)
+        columns = states[starts], self._space.encode(episodes.actions[starts]), rewards, discounts, following
         with np.errstate(over="ignore"):
-            rows = np.column_stack([states[:usable], actions, rewards, discounts, states[ends]]).astype(np.float32)
+            rows = np.column_stack(columns).astype(np.float32)
         sound = np.isfinite(rows).all(axis=1)
         self.largest_reward = float(np.abs(rewards[sound]).max(initial=self.largest_reward))
         return np.asarray(rows[sound])

@@ -49,6 +49,10 @@ class EvidenceSource(ABC):
         """Refuses, before any risk is spent, if this source cannot give valid evidence. Yields while it works."""
         return ()
 
+    def now(self) -> float | None:
+        """The `Start.time` for a trial that begins now, if this source has a clock of its own."""
+        return None
+
     def certify(self, policy: Policy, claim: Claim, start: Start) -> Certifying:
         """Draws evidence to a verdict."""
         (judge := Judge(claim)).add(start.recorded)

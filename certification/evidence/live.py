@@ -1,91 +1,192 @@
-"""What the sources that read the experience log have in common."""
+"""What the sources that read live episodes have in common."""
 
 import time
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from spar.arrays import Array
-from spar.certification.evidence.base import EvidenceSource, Start
+from spar.certification.breaches import out_of_range
+from spar.certification.drawing import draw
+from spar.certification.evidence.base import Certifying, EvidenceSource, Start
+from spar.certification.evidence.too_late import TooLateRewards
+from spar.certification.judge import Judge
 from spar.certification.off_policy import Log
-from spar.certification.outcomes import Batches
+from spar.certification.outcomes import NOTHING, Batches, Ending, outcome_type, unknowns
 from spar.certification.plan import Pilot
 from spar.certification.screening import FEWEST_EPISODES
 from spar.certification.simulator.pool import RolloutPool
-from spar.claims import Claim
-from spar.episodes import Episode
+from spar.claims import Certificate, Claim
+from spar.columns import Table, numbers, taken
 from spar.errors import Refused, SimulatorFault
+from spar.joining.checkpoint import EPISODES
+from spar.joining.clock import SECOND, nanoseconds
+from spar.joining.joined import Cursor, Joined
+from spar.joining.outcomes import Outcomes, reported
+from spar.joining.start_order import StartOrder
 from spar.policy.spec import Policy
 from spar.workspace import Workspace
 
-WAIT_SECONDS, RECENT_SEGMENTS, _STEPS_PER_BATCH = 0.1, 48, 20_000
-
-
-class RecentEpisodes:
-    """The latest live episodes, up to about a number of steps."""
-
-    def __init__(self, workspace: Workspace, steps: int, version: int | None = None) -> None:
-        self.episodes: deque[Episode] = deque()
-        self.steps, self._budget = 0, steps
-        since, horizon = workspace.recently(RECENT_SEGMENTS), workspace.settings.task.horizon
-        self._reader = workspace.reader(since=since, horizon=horizon, version=version, in_start_order=False)
-
-    def update(self, until: float = np.inf) -> None:
-        for episode in self._reader.poll():
-            if episode.ended_at < until:
-                self.episodes.append(episode)
-                self.steps += len(episode)
-            while len(self.episodes) > FEWEST_EPISODES and self.steps - len(self.episodes[0]) >= self._budget:
-                self.steps -= len(self.episodes.popleft())
+WAIT_SECONDS, _STEPS_PER_BATCH = 0.1, 20_000
+Estimate = Callable[[Log], Array]
 
 
 class Live(EvidenceSource):
     def __init__(self, workspace: Workspace, pool: RolloutPool, interrupt: Callable[[], None]) -> None:
         self._workspace, self._settings, self._pool, self._interrupt = workspace, workspace.settings, pool, interrupt
+        self._starts: list[Array] = []
+        """When each episode of the evidence that was last read began."""
+
+    @cached_property
+    def joined(self) -> Joined:
+        return self._workspace.joined()
+
+    def now(self) -> float:
+        self.joined.reload()
+        return self.joined.clock.now() / SECOND
 
     def check(self, policy: Policy) -> Iterable[object]:
-        if why := self._settings.requirements.unobservable_live:
-            raise Refused(why)
+        if self._settings.requirements.needed_metrics:
+            self.joined.refresh()
+            self._require_reported(self.recent())
         return ()
 
     def pilot(self, policy: Policy, claim: Claim) -> Pilot:
         """The pilot is the incumbent's recent episodes, which also give the rate of traffic."""
-        (recent := self._of_incumbent()).update()
-        if (count := len(recent.episodes)) < FEWEST_EPISODES:
+        self.joined.catch_up()
+        if (count := len(rows := self.recent())) < FEWEST_EPISODES:
             raise Refused(f"A plan needs {FEWEST_EPISODES} live episodes of the incumbent, and has {count}.")
-        pace = float(np.ptp([episode.ended_at for episode in recent.episodes])) / (count - 1)
-        pilot = self._pilot_on(Log.of(recent.episodes, policy.spec, claim.terms), policy, claim)
+        pace = float(np.ptp(numbers(rows, "closed"))) / SECOND / (count - 1)
+        pilot = self._pilot_on(self._log(rows, policy), policy, claim)
         return pilot._replace(seconds_per_episode=pace / (claim.canary_share or 1))
+
+    def evidence(self, policy: Policy, claim: Claim | None, start: Start) -> Batches:
+        return after(start.recorded, self._outcomes(policy, claim, start, None))
+
+    def certify(self, policy: Policy, claim: Claim, start: Start) -> Certifying:
+        certificate, evidence = yield from super().certify(policy, claim, start)
+        if certificate.verdict == "pass" and (why := (yield from self._late_doubt(policy, certificate, start))):
+            certificate = certificate.replace(verdict="inconclusive", reason=why, interruption=why)
+        elif certificate.verdict != "pass" and (hint := unknowns_hint(evidence, claim.floor)):
+            certificate = certificate.replace(reason=f"{certificate.reason} {hint}")
+        return certificate, evidence
+
+    def recent(self) -> Table:
+        """The incumbent's latest episodes."""
+        incumbent = self._workspace.ledger.state().head.incumbent
+        return self.joined.latest(self._settings.gate.screening_steps, FEWEST_EPISODES, incumbent)
 
     @abstractmethod
     def _pilot_on(self, log: Log, policy: Policy, claim: Claim) -> Pilot: ...
 
-    def _of_incumbent(self) -> RecentEpisodes:
-        incumbent = self._workspace.ledger.state().head.incumbent
-        return RecentEpisodes(self._workspace, self._settings.gate.screening_steps, incumbent)
+    @abstractmethod
+    def _outcomes(self, policy: Policy, claim: Claim | None, start: Start, late: TooLateRewards | None) -> Batches:
+        """All of the trial's outcomes in start order, with the `late` rewards if they are given."""
 
-    def _fresh(self, policy: Policy, start: Start, version: int | None) -> Iterator[Log]:
-        """Episodes that began after the risk was spent: nothing that trained or screened the policy is among them."""
-        workspace, terms = self._workspace, self._settings.terms
-        since = start.time + workspace.shared * self._settings.storage.lag_seconds  # clocks differ
-        reader = workspace.reader(since=since, horizon=terms.task.horizon, version=version, in_start_order=True)
+    def _require_reported(self, rows: Table) -> None:
+        outcomes = Outcomes(rows, self._settings.task)
+        for name, metric in self._settings.requirements.needed_metrics.items() if outcomes.complete.any() else ():
+            if metric.default is None and np.isnan(reported(rows, name)).all():
+                raise Refused(
+                    f"None of the last {len(rows):,} live episodes reported the metric {name!r}. Have clients send it "
+                    f"in `metrics`, or if no report means zero, give it `default = 0` in requirements.metrics."
+                )
+
+    def _log(self, rows: Table, policy: Policy, late: TooLateRewards | None = None) -> Log:
+        """An episode outside a declared range counts as unknown, so as the worst. The controller records the breach."""
+        terms = self._settings.terms
+        episodes = Outcomes(rows, terms.task).episodes(terms.requirements)
+        episodes = late.added_to(episodes, rows) if late else episodes
+        if (broken := out_of_range(episodes, terms)).any():
+            rewards = np.where(np.repeat(broken, episodes.lengths), np.nan, episodes.rewards)
+            metrics = {name: np.where(broken, np.nan, values) for name, values in episodes.metrics.items()}
+            episodes = replace(episodes, rewards=rewards, complete=episodes.complete & ~broken, metrics=metrics)
+        return Log.of(episodes, policy.spec, terms)
+
+    def _fresh(
+        self, policy: Policy, claim: Claim | None, start: Start, late: TooLateRewards | None, estimate: Estimate
+    ) -> Batches:
+        """Episodes that began after the risk was spent: nothing that trained or screened the policy is among them.
+
+        A canary's are all of its version's, and wait only for each other. A calibration's are the incumbent's.
+        """
+        joined, canary = self.joined, bool(claim and claim.traits.serves)
+        skew = nanoseconds(self._workspace.shared * self._settings.storage.lag_seconds)
+        since = int(start.time * SECOND) + (-2 * skew - SECOND if canary else skew)
+        joined.refresh()
+        cursor, order = Cursor(joined, EPISODES, joined.row_at(EPISODES, since)), StartOrder(0 if canary else None)
+        columns = outcome_type(self._settings.requirements)
+        self._starts = []
         while True:
-            episodes, steps = [], 0
-            for episode in reader.poll():
-                episodes.append(episode)
-                if (steps := steps + len(episode)) > _STEPS_PER_BATCH:
-                    yield Log.of(episodes, policy.spec, terms)
-                    episodes, steps = [], 0
-            yield Log.of(episodes, policy.spec, terms)
-            time.sleep(WAIT_SECONDS)
+            for rows in (part for block in cursor.read() for part in _in_parts(block)):
+                started, own = numbers(rows, "started"), numbers(rows, "version") == start.version
+                counted = np.flatnonzero(~numbers(rows, "fragment", False) & (own if canary else started >= since))
+                places = numbers(rows, "turn" if canary else "number")[counted]
+                for first in places[numbers(rows, "previous_start")[counted] < since] if order.next is None else ():
+                    order.next = int(first)
+                items = np.zeros(len(counted), [("outcome", columns), ("started", np.int64)])
+                if (wanted := own[counted] | (claim is not None)).any():
+                    items["outcome"][wanted] = estimate(self._log(taken(rows, counted[wanted]), policy, late))
+                    items["started"][wanted] = started[counted[wanted]]
+                ready = order.add(places, items)
+                if claim and claim.max_episodes:
+                    order.keep_first(claim.max_episodes)
+                self._starts.append((ready := ready[ready["started"] > 0])["started"].copy())
+                yield ready["outcome"].copy()
+            if cursor.skipped:
+                raise SimulatorFault("Some of its episodes have been deleted from the table of episodes.")
+            yield NOTHING
+            if not joined.refresh():
+                time.sleep(WAIT_SECONDS)
+
+    def _late_doubt(self, policy: Policy, certificate: Certificate, start: Start) -> Generator[int, None, str | None]:
+        """Why a pass does not hold with the rewards that came after their window, if it does not."""
+        claim, joined = certificate.claim, self.joined
+        late = TooLateRewards(joined, claim.terms, int(start.time * SECOND))
+        patience, judged, last = late.patience((certificate.mean or 0) - claim.floor), None, np.iinfo(np.int64).max
+        while (patience and judged is None) or late.count(last) != (judged or 0):
+            trial = Judge(claim)
+            amended = yield from draw(trial, self._outcomes(policy, claim, start, late), lambda *_: None)
+            if amended.verdict != "pass":
+                return (
+                    f"It passed on the rewards that came in time, but not with the {late.count(last):,} that came "
+                    f"after server.reward_window, which bring its mean to {amended.mean or 0:.4g}. Lengthen that."
+                )
+            last = int(np.concatenate(self._starts)[trial.episodes - 1])
+            judged = late.count(last)
+            while joined.reached() < last + patience:
+                yield certificate.episodes
+                if not joined.refresh():
+                    time.sleep(WAIT_SECONDS)
+            joined.reload()
+            late.update()
+        return None
+
+
+def unknowns_hint(outcomes: Array, floor: float) -> str | None:
+    """What would help, if the episodes that are known clear the floor and the unknown ones stand in the way."""
+    known = outcomes[outcomes["ending"] != Ending.INCOMPLETE]
+    if len(known) >= 0.999 * len(outcomes) or (len(known) and known["low"].mean() < floor):
+        return None
+    return f"Unknown returns count as the worst. {unknowns(outcomes)}"
 
 
 def after(recorded: Array, batches: Iterable[Array]) -> Batches:
-    """Skips the recorded outcomes. Raises if late records reordered the log, as an episode could then count twice."""
+    """Skips the recorded outcomes. Raises if the table has others, as it may once it has been made anew."""
     for batch in batches:
         again, before, recorded = batch[: len(recorded)], recorded[: len(batch)], recorded[len(batch) :]
-        if not np.allclose(again["return"], before["return"]) or (again["steps"] != before["steps"]).any():
-            raise SimulatorFault("The experience log no longer begins with the evidence that was recorded.")
+        same = all((again[name] == before[name]).all() for name in ("steps", "bad"))
+        if not (same and np.allclose(again["return"], before["return"])):
+            raise SimulatorFault("The table of episodes no longer begins with the evidence that was recorded.")
         yield batch[len(again) :]
+
+
+def _in_parts(rows: Table) -> Iterable[Table]:
+    """Small enough that the controller soon attends to other things."""
+    parts = np.cumsum(numbers(rows, "steps")) // _STEPS_PER_BATCH
+    edges = [*np.flatnonzero(np.diff(parts, prepend=-1)).tolist(), len(rows)]
+    return (rows.slice(first, end - first) for first, end in pairwise(edges))

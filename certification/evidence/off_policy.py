@@ -1,23 +1,28 @@
 """Evidence from the live episodes that other versions play, weighted by importance sampling."""
 
+import math
 import time
 from functools import lru_cache
 
 import numpy as np
 
-from spar.certification.breaches import require_in_range
 from spar.certification.evidence.base import Screened, Start
-from spar.certification.evidence.live import WAIT_SECONDS, Live, RecentEpisodes, after
+from spar.certification.evidence.live import WAIT_SECONDS, Live, unknowns_hint
+from spar.certification.evidence.too_late import TooLateRewards
 from spar.certification.off_policy import Evaluator, Log
 from spar.certification.off_policy.diagnosis import Diagnosis
-from spar.certification.off_policy.return_bounds import own_outcomes
 from spar.certification.outcomes import Batches
 from spar.certification.plan import Pilot
 from spar.certification.screening import FEWEST_EPISODES, FEWEST_LOGGED_EPISODES, Screening
 from spar.claims import Claim
+from spar.columns import numbers
 from spar.errors import Refused
+from spar.joining.checkpoint import EPISODES
+from spar.joining.clock import SECOND
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy
+
+_LOOK_SECONDS = 0.3
 
 
 class OffPolicy(Live):
@@ -25,30 +30,31 @@ class OffPolicy(Live):
         """Screens on recent logged episodes, and waits for more until the comparison is settled."""
         self.check(candidate)
         evaluator, task = self._evaluator(candidate, incumbent), claim.terms.task
-        recent, wanted = self._of_incumbent(), FEWEST_LOGGED_EPISODES
+        wanted, seen, looked_at = FEWEST_LOGGED_EPISODES, -1, -math.inf
         while True:
-            recent.update()
-            full = recent.steps >= self._settings.gate.screening_steps and len(recent.episodes) >= FEWEST_EPISODES
-            if full or len(recent.episodes) >= wanted:
-                log = Log.of(recent.episodes, candidate.spec, claim.terms)
-                require_in_range(own_outcomes(log, task), task, "a recent live episode")
-                best, pilot, _, obstacle = _weighed(evaluator, log, claim)
-                if obstacle:
-                    raise Refused(obstacle)
-                screening = Screening(pilot, np.minimum(pilot["return"], task.declared_range[1]))
-                if full or screening.settled(claim.floor, differing=50):
-                    return best, screening
-                wanted = int(1.5 * len(log))
-            time.sleep(WAIT_SECONDS)
+            behind, rows = self.joined.refresh(), self.joined.checkpoint.extents[EPISODES].rows
+            if not behind and rows != seen and time.monotonic() > looked_at + _LOOK_SECONDS:
+                recent, seen, looked_at = self.recent(), rows, time.monotonic()
+                full = numbers(recent, "steps").sum() >= self._settings.gate.screening_steps
+                if (full := full and len(recent) >= FEWEST_EPISODES) or len(recent) >= wanted:
+                    self._require_reported(recent)
+                    best, pilot, _, obstacle = _weighed(evaluator, self._log(recent, candidate), claim)
+                    if obstacle:
+                        raise Refused(obstacle)
+                    returns = np.minimum(pilot["return"], task.declared_range[1])
+                    screening = Screening(pilot, returns, unknowns_hint(pilot, claim.floor))
+                    if full or screening.settled(claim.floor, differing=50):
+                        return best, screening
+                    wanted = int(1.5 * len(recent))
+            time.sleep(0 if behind else WAIT_SECONDS)
             yield
 
-    def evidence(self, policy: Policy, claim: Claim | None, start: Start) -> Batches:
+    def _outcomes(self, policy: Policy, claim: Claim | None, start: Start, late: TooLateRewards | None) -> Batches:
         evaluator, margin = self._evaluator(policy), claim.margin if claim else 0
         if margin:
-            earlier = RecentEpisodes(self._workspace, self._settings.gate.screening_steps)
-            earlier.update(until=start.time)
-            evaluator.fit(Log.of(earlier.episodes, policy.spec, self._settings.terms))
-        yield from after(start.recorded, (evaluator.outcomes(log, margin) for log in self._fresh(policy, start, None)))
+            steps, before = self._settings.gate.screening_steps, int(start.time * SECOND)
+            evaluator.fit(self._log(self.joined.catch_up().latest(steps, FEWEST_EPISODES, before=before), policy))
+        yield from self._fresh(policy, claim, start, late, lambda log: evaluator.outcomes(log, margin))
 
     def _pilot_on(self, log: Log, policy: Policy, claim: Claim) -> Pilot:
         incumbent = self._workspace.policy(self._workspace.ledger.state().head.incumbent)

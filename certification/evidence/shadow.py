@@ -5,19 +5,17 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from spar.arrays import Array
 from spar.certification.breaches import require_in_range
 from spar.certification.evidence.base import EvidenceSource, Screened, Start
-from spar.certification.outcomes import NOTHING, Batches
+from spar.certification.outcomes import NOTHING, Batches, with_columns
 from spar.certification.plan import Pilot
 from spar.certification.screening import FEWEST_EPISODES, MOST_ROLLOUTS, Screening
 from spar.certification.simulator.pool import RolloutPool
 from spar.claims import MAX_CALIBRATION_EPISODES, Claim
 from spar.policy.spec import Policy
 from spar.simulation import seeds
-from spar.task import Task
+from spar.task import Terms
 
 if TYPE_CHECKING:
     from spar.workspace import Workspace
@@ -39,15 +37,15 @@ class Shadow(EvidenceSource):
                 steps += batch["steps"].sum()
                 if steps >= self._screening_steps and sum(map(len, batches)) >= FEWEST_EPISODES:
                     break
-        pilot = np.concatenate(batches)
+        pilot = with_columns(*batches)
         return Pilot(claim, pilot, (time.monotonic() - began) / len(pilot))
 
     def screen(self, candidate: Policy, incumbent: Policy, claim: Claim) -> Screened:
         pilot, count = NOTHING, FEWEST_EPISODES
         while True:
-            pilot = yield from self._extended(candidate, claim.terms.task, pilot, count)
+            pilot = yield from self._extended(candidate, claim.terms, pilot, count)
             known = self._incumbent.get(incumbent.digest, NOTHING)
-            known = yield from self._extended(incumbent, claim.terms.task, known, count, check=False)
+            known = yield from self._extended(incumbent, claim.terms, known, count, check=False)
             self._incumbent = {incumbent.digest: known}
             screening = Screening(pilot, known["low"][:count])
             spent = pilot["steps"].sum() * 2 > self._screening_steps or count >= MOST_ROLLOUTS
@@ -63,16 +61,16 @@ class Shadow(EvidenceSource):
         return self._pool.outcomes(policy, start.first_seed, range(len(start.recorded), budget))
 
     def _extended(
-        self, policy: Policy, task: Task, known: Array, count: int, check: bool = True
+        self, policy: Policy, terms: Terms, known: Array, count: int, check: bool = True
     ) -> Generator[None, None, Array]:
         """The `known` outcomes on the screening seeds, and more up to `count`."""
         batches, episodes = [known], range(len(known), count)
         with closing(self._pool.outcomes(policy, seeds.SCREENING.start, episodes, check=check)) as outcomes:
             for batch in outcomes:
-                require_in_range(batch, task, "a screening episode")
+                require_in_range(batch, terms, "a screening episode")
                 batches.append(batch)
                 yield
-        return np.concatenate(batches)
+        return with_columns(*batches)
 
 
 def create(workspace: "Workspace", pool: RolloutPool, interrupt: Callable[[], None]) -> Shadow:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from spar.arrays import Array
+from spar.arrays import Array, spans
 from spar.certification import outcomes
 from spar.certification.evidence.monitor_files import ran_side_by_side
 from spar.certification.off_policy import Log
@@ -16,6 +16,7 @@ from spar.data.parts import column_order
 from spar.data.steps import FLAGS, LABELS, NAMES, unread
 from spar.data.tables import Table, read_table
 from spar.errors import BadInput, about
+from spar.metrics import aggregated
 from spar.policy.actions import action_space
 from spar.policy.actions.base import ActionSpace
 from spar.policy.spec import Spec
@@ -35,7 +36,8 @@ def read_returns(path: Path, terms: Terms, mapping: Mapping[str, str] | None = N
             "as VecMonitor writes them. That favours short episodes. Record with Monitor on one environment, or "
             "certify with --env. If they did run one after another, delete the column t."
         )
-    result = outcomes.of_returns(table.numbers("return"), terms.task.declared_range)
+    metrics = _metrics(table, terms.requirements, np.arange(len(table)), np.ones(len(table), int))
+    result = outcomes.of_returns(table.numbers("return"), terms.task.declared_range, list(metrics.T))
     result["bad"], result["context"] = _bad_events_and_contexts(table, terms.requirements)
     return result
 
@@ -54,7 +56,7 @@ def read_log(
     found = _episodes_in(table, horizon)
     lengths = np.minimum(found.stops - found.starts, horizon or len(table))
     firsts = np.cumsum(lengths) - lengths
-    rows = found.columns["row"][kept := np.arange(lengths.sum()) + np.repeat(found.starts - firsts, lengths)]
+    rows = found.columns["row"][kept := spans(found.starts, lengths)]
     bad, contexts = _bad_events_and_contexts(table, terms.requirements)
     space, actions = action_space(spec.spaces, spec.output_kind), table.arrays("action", spec.spaces.action_shape)
     propensities = [table.numbers(role) if role in table.columns else None for role in ("probability", "log_prob")]
@@ -73,6 +75,7 @@ def read_log(
         bad=np.logical_or.reduceat(bad[rows], firsts),
         contexts=contexts[rows[firsts]],
         versions=np.zeros(len(lengths), int),
+        metrics=np.where(found.complete[:, None], _metrics(table, terms.requirements, rows, lengths), np.nan),
     )
 
 
@@ -118,19 +121,29 @@ def _warn(path: Path, notes: Sequence[str], complete: Array) -> None:
 
 
 def _log_of(path: Path, dataset: Dataset, spec: Spec, terms: Terms) -> Log:
-    log_probs = [episode.log_probs for episode in dataset.episodes if episode.log_probs is not None]
-    if not log_probs:
+    if (log_probs := dataset.episodes.log_probs) is None:
         raise BadInput(f"{path} has no propensities, and importance sampling needs them.")
     with about(path):  # such a file does not say in what units a density is, so only its probabilities count
-        action_space(spec.spaces, spec.output_kind).read_log_probs(np.exp(np.concatenate(log_probs)), None)
-    if terms.requirements.bad_event not in (None, "terminated") or terms.requirements.context_floors:
-        raise BadInput(f"{path} has no place for the bad event or the contexts. Write it as a table.")
-    _warn(path, dataset.notes, np.array([episode.complete for episode in dataset.episodes]))
+        action_space(spec.spaces, spec.output_kind).read_log_probs(np.exp(log_probs), None)
+    if terms.requirements.needed_metrics or terms.requirements.context_floors:
+        raise BadInput(f"{path} has no place for metrics, the bad event or the contexts. Write it as a table.")
+    _warn(path, dataset.notes, dataset.episodes.complete)
     return Log.of(dataset.episodes, spec, terms)
 
 
 def _requirement_columns(requirements: Requirements) -> list[str]:
-    return [*filter(None, [requirements.bad_event]), *["context"] * bool(requirements.context_floors)]
+    names = [*filter(None, [requirements.bad_event]), *requirements.limited_metrics]
+    return [*dict.fromkeys(names), *["context"] * bool(requirements.context_floors)]
+
+
+def _metrics(table: Table, requirements: Requirements, rows: Array, lengths: Array) -> Array:
+    """[episodes, limited metrics], for episodes that take these rows in turn. A blank cell reports nothing."""
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    values = [
+        aggregated(table.numbers(name, may_be_missing=True)[rows], owners, len(lengths), metric)
+        for name, metric in requirements.limited_metrics.items()
+    ]
+    return np.reshape(values, (len(values), len(lengths))).T
 
 
 def _bad_events_and_contexts(table: Table, requirements: Requirements) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from spar.certification.off_policy.finite import LARGEST_OBSERVATION, never_faul
 from spar.certification.off_policy.log import Log
 from spar.certification.off_policy.return_bounds import ReturnBounds, return_bounds
 from spar.certification.off_policy.values import MODELLED_STEPS, ValueModel
-from spar.certification.outcomes import NOTHING, Ending
+from spar.certification.outcomes import Ending, with_columns
 from spar.certification.stats.projection import episodes_to_pass
 from spar.claims import Claim
 from spar.errors import Refused
@@ -82,7 +82,7 @@ class Evaluator:
 
     def outcomes(self, log: Log, margin: float) -> Array:
         """With a margin of zero, plain importance sampling."""
-        return np.concatenate([NOTHING, *(self._estimate(part, margin) for part in log.parts())])
+        return with_columns(*(self._estimate(part, margin) for part in log.parts()))
 
     def log_ratios(self, log: Log) -> tuple[Array, Array]:
         """For each step, log π(a|s) − log μ(a|s), and whether the candidate is at fault there."""

@@ -1,6 +1,6 @@
 """Logged episodes as columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.certification import outcomes
-from spar.episodes import Episode
+from spar.episodes import Episodes
 from spar.policy.actions import action_space
 from spar.policy.actions.base import Distribution
 from spar.policy.runner import Runner
@@ -36,31 +36,28 @@ class Log:
     bad: Array
     contexts: Array
     versions: Array
+    metrics: Array
+    """[episodes, limited metrics]"""
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode], spec: Spec, terms: Terms) -> "Log":
-        def steps(name: str, *shape: int) -> Array:
-            parts = [getattr(episode, name)[: terms.task.horizon].reshape(-1, *shape) for episode in episodes]
-            return np.concatenate([np.zeros((0, *shape)), *parts])
-
-        space = action_space((spaces := spec.spaces), spec.output_kind)
-        actions = steps("actions", *spaces.action_shape)
-        masks = np.ones((len(actions), 0), bool)
-        if space.mask_size and any(episode.masks is not None for episode in episodes):
-            given = [np.ones((len(e), space.mask_size), bool) if e.masks is None else e.masks for e in episodes]
-            masks = np.concatenate([mask[: terms.task.horizon] for mask in given])
+    def of(cls, episodes: Episodes, spec: Spec, terms: Terms) -> "Log":
+        requirements, spaces, count = terms.requirements, spec.spaces, len(episodes)
+        if terms.task.horizon and episodes.lengths.max(initial=0) > terms.task.horizon:
+            episodes = episodes.take(np.arange(count), terms.task.horizon)
+        steps, contexts = len(episodes.rewards), np.full(count, -1)
+        if requirements.context_floors and episodes.contexts is not None:
+            contexts = np.array(outcomes.context_numbers(episodes.contexts, requirements), int)
+        bad = episodes.flagged | (episodes.terminated & (requirements.bad_event == "terminated"))
+        metrics = [episodes.metrics[name] for name in requirements.limited_metrics]
         return cls(
-            steps("observations", *spaces.observation_shape),
-            actions.astype(space.dtype),
-            steps("rewards"),
-            steps("log_probs"),
-            masks,
-            np.array([len(episode.rewards[: terms.task.horizon]) for episode in episodes], int),
-            np.array([episode.complete for episode in episodes], bool),
-            np.array([episode.faulted for episode in episodes], bool),
-            np.array([outcomes.is_bad(episode, terms.requirements) for episode in episodes], bool),
-            np.array(outcomes.context_numbers([episode.context for episode in episodes], terms.requirements), int),
-            np.array([episode.version or 0 for episode in episodes], int),
+            episodes.observations.reshape(steps, *spaces.observation_shape),
+            episodes.actions.reshape(steps, *spaces.action_shape).astype(action_space(spaces, spec.output_kind).dtype),
+            episodes.rewards,
+            np.full(steps, np.nan) if episodes.log_probs is None else episodes.log_probs,
+            np.ones((steps, 0), bool) if episodes.masks is None else episodes.masks,
+            *(episodes.lengths, episodes.complete, episodes.faulted, bad, contexts),
+            np.zeros(count, int) if episodes.versions is None else episodes.versions,
+            np.reshape(metrics, (len(metrics), count)).T,
         )
 
     def __len__(self) -> int:

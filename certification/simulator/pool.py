@@ -13,7 +13,7 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.certification.breaches import require_in_range
-from spar.certification.outcomes import NOTHING, OUTCOME, Batches
+from spar.certification.outcomes import NOTHING, Batches, outcome_type
 from spar.certification.simulator.local_worker import LocalWorker, Message
 from spar.errors import BadInput, SimulatorFault, require_extra
 from spar.policy.spec import Policy, Spaces
@@ -92,9 +92,9 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
                     return
                 for reply in self._reply(due.popleft()):
                     if reply and "side_by_side" in reply:
-                        require_in_range(_outcomes(reply), self._terms.task, "an episode that checked the simulator")
+                        require_in_range(self._outcomes(reply), self._terms, "an episode that checked the simulator")
                         self._checked, self._side_by_side = policy.digest, width if reply["side_by_side"] else 1
-                    yield _outcomes(reply) if reply and "side_by_side" not in reply else NOTHING
+                    yield self._outcomes(reply) if reply and "side_by_side" not in reply else NOTHING
         yield from self.outcomes(policy, first, episodes)  # the check failed side by side, so replay one at a time
 
     def close(self) -> None:
@@ -126,6 +126,9 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
                 raise SimulatorFault(reply["fault"])
             yield reply
 
+    def _outcomes(self, reply: Message) -> Array:
+        return np.frombuffer(bytes.fromhex(reply["outcomes"]), outcome_type(self._terms.requirements))
+
     def _groups(self, episodes: range) -> Iterator[range]:
         """Yields groups of episodes: small at first, as the verdict may come early, then large, to batch inference.
 
@@ -142,7 +145,3 @@ def _about(policy: Policy) -> Message:
     from spar.policy.cost import safe_batch_size
 
     return {"digest": policy.digest, "max_rows": safe_batch_size(policy.graph)}
-
-
-def _outcomes(reply: Message) -> Array:
-    return np.frombuffer(bytes.fromhex(reply["outcomes"]), OUTCOME)

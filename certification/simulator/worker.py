@@ -32,7 +32,7 @@ class _Cancelled(BaseException):
 class Worker:
     def __init__(self, connection: Connection, terms: Terms, folder: Path, episode_seconds: float) -> None:
         self._connection, self._terms, self._episode_seconds = connection, terms, episode_seconds
-        self._simulators = Simulators(terms.task, folder, terms.requirements.bad_event)
+        self._simulators = Simulators(terms.task, folder, terms.requirements)
         self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._runners: dict[str, Runner] = {}
         self._current_job = 0
@@ -82,9 +82,8 @@ class Worker:
         return on_step
 
     def _report(self, episodes: list[Episode]) -> Message:
-        event = self._terms.requirements.bad_event
-        if event not in (None, "terminated") and any(map(len, episodes)) and not self._simulators.saw_bad_event_key:
-            raise SimulatorFault(f"The simulator's info has no key {event!r}. It must report it even when false.")
+        for name in sorted(self._simulators.unreported) if any(map(len, episodes)) else ():
+            raise SimulatorFault(f"The simulator's info has no key {name!r}. It must report it even when it is zero.")
         return {"outcomes": outcomes.of_rollouts(episodes, self._terms).tobytes().hex()}
 
     def _send(self, message: Message) -> None:

@@ -44,6 +44,14 @@ class Betting:
         with np.errstate(divide="ignore"):
             return np.asarray(np.log1p((x / m - 1)[..., None] * self._bets))
 
+    def log_products(self, x: Array, m: Array) -> Array:
+        """The sum of `log_factors` over each short row of x, with one logarithm for a row."""
+        products = np.ones((len(self._bets), len(x)))
+        for column in x.T:
+            products *= 1 + self._bets[:, None] * (column / m - 1)
+        with np.errstate(divide="ignore"):
+            return np.asarray(np.log(products).T)
+
 
 class Hoeffding:
     """One bet, sized so that after `episodes` the bound is exactly mean − √(ln(1/δ) / 2n). For x in [0, 1]."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from spar.arrays import Array
+from spar.certification.outcomes import metric_column
 from spar.certification.stats.bounds import Betting, Bound, Hoeffding, MeanTest
 from spar.claims import Claim, Finding
 
@@ -49,9 +50,17 @@ def checks_of(claim: Claim) -> list[Check]:
     if requirements.cvar_floor is not None:
         checks.append(_cvar_check(claim, requirements.cvar_floor, requirements.cvar_share))
     if requirements.bad_event_rate is not None:
-        checks.append(_rate_check(claim, f"rate of {requirements.bad_event}", requirements.bad_event_rate))
+        checks.append(_rate_check(claim, f"rate of {requirements.bad_event}", requirements.bad_event_rate, "bad"))
     for number, (name, floor) in enumerate(sorted(requirements.context_floors.items())):
         checks.append(mean_check(claim, f"mean return in context {name}", floor, number))
+    for number, (name, metric) in enumerate(requirements.limited_metrics.items()):
+        column, (low, high) = metric_column(number), metric.range or (0, 0)
+        if metric.max_rate is not None:
+            checks.append(_rate_check(claim, f"rate of {name}", metric.max_rate, column))
+        if metric.max_mean is not None:
+            checks.append(_metric_check(claim, f"highest mean of {name}", metric.max_mean, column, high, low))
+        if metric.min_mean is not None:
+            checks.append(_metric_check(claim, f"lowest mean of {name}", metric.min_mean, column, low, high))
     return checks
 
 
@@ -75,16 +84,32 @@ def mean_check(claim: Claim, name: str, floor: float, context: int | None = None
     )
 
 
-def _rate_check(claim: Claim, name: str, rate: float) -> Check:
+def _rate_check(claim: Claim, name: str, rate: float, column: str) -> Check:
     return Check(
         name,
         rate,
-        lambda outcomes: (outcomes["weight"] * (outcomes["bad"] == 0))[:, None],
+        lambda outcomes: (outcomes["weight"] * (outcomes[column] == 0))[:, None],
         _test(claim, 1 - rate),
         np.array([-1.0]),
         (1, 0),
-        lambda outcomes: (outcomes["weight"] * outcomes["bad"])[:, None],
+        lambda outcomes: (outcomes["weight"] * (outcomes[column] != 0))[:, None],
         _test(claim, rate, opposite=True),
+    )
+
+
+def _metric_check(claim: Claim, name: str, limit: float, column: str, worst: float, best: float) -> Check:
+    def goodness(outcomes: Array) -> Array:
+        return np.asarray(np.nan_to_num(np.clip((outcomes[column] - worst) / (best - worst), 0, 1)))
+
+    return Check(
+        name,
+        limit,
+        lambda outcomes: (outcomes["weight"] * goodness(outcomes))[:, None],
+        _test(claim, (limit - worst) / (best - worst)),
+        np.array([1 / (best - worst)]),
+        (worst, best),
+        lambda outcomes: (outcomes["weight"] * (1 - goodness(outcomes)))[:, None],
+        _test(claim, (best - limit) / (best - worst), opposite=True),
     )
 
 

@@ -4,13 +4,15 @@ import secrets
 from collections.abc import Generator
 from contextlib import closing
 
-from spar.certification.breaches import Outlier, OutOfRange
+from spar.certification.breaches import OutOfRange
 from spar.certification.calibration import calibrate
 from spar.certification.evidence import source_for
 from spar.certification.evidence.base import Start
+from spar.certification.evidence.canary import Canary
 from spar.certification.simulator.pool import RolloutPool
 from spar.claims import Calibration
 from spar.controller.actions import commit, operator
+from spar.controller.live_breaches import BreachScan
 from spar.controller.rules import breaches, floors, trials
 from spar.errors import BadInput
 from spar.settings import SOURCES
@@ -19,10 +21,6 @@ from spar.workspace import Workspace
 
 def seed_gap() -> int:
     return secrets.randbelow(2**14)
-
-
-def breach_of(version: int, episode: str, outlier: Outlier) -> breaches.Breached:
-    return breaches.Breached(version, f"{episode} {outlier.cause}", outlier.value)
 
 
 def calibrate_incumbent(
@@ -40,16 +38,26 @@ def calibrate_incumbent(
     simulated = settings.task.env is not None and SOURCES[settings.source].simulated
     name = settings.source if simulated else "canary"
     source, incumbent = source_for(name, workspace, pool), workspace.ledger.state().head.incumbent
+    policy, since, patience = workspace.policy(incumbent), source.now(), 0.0
     try:
-        for _ in source.check(workspace.policy(incumbent)) if simulated else ():
+        for _ in source.await_calibration(policy, since or 0) if isinstance(source, Canary) else source.check(policy):
             yield 0
-        state = commit(workspace, trials.BeginCalibration(name, seed_gap()), actor)
+        if isinstance(source, Canary):
+            _require_no_live_breach(workspace, source, actor)
+            server = settings.server
+            patience = (
+                server.reward_window + server.episode_timeout + (server.episode_limit or 10 * server.episode_timeout)
+            )
+        state = commit(workspace, trials.BeginCalibration(name, seed_gap(), since), actor)
         trial = next(t for t in workspace.ledger.calibrations(state.head.incumbent) if t.number == state.head.trials)
         start = Start(trial.first_seed, trial.started_at, trial.version)
         with closing(source.evidence(workspace.policy(trial.version), None, start)) as batches:
-            calibration = yield from calibrate(batches, trial.version, settings.task, trial.delta, settings.gate)
+            drawing = calibrate(batches, trial.version, settings.terms, trial.delta, settings.gate, patience)
+            calibration = yield from drawing
+        if isinstance(source, Canary):
+            _require_no_live_breach(workspace, source, actor)
     except OutOfRange as error:
-        commit(workspace, breach_of(incumbent, error.episode, error.outlier), actor)
+        commit(workspace, breaches.Breached(incumbent, error.episode, error.outlier), actor)
         raise BadInput(
             f"Calibration stopped: {error.episode} {error.outlier.cause}. Declare a range that holds."
         ) from None
@@ -57,6 +65,11 @@ def calibrate_incumbent(
     floor = calibration.floor(settings.gate) if set_floor else None
     commit(workspace, floors.Calibrated(trial, calibration, floor, reason), actor)
     return calibration
+
+
+def _require_no_live_breach(workspace: Workspace, source: Canary, actor: str) -> None:
+    BreachScan(workspace, source.joined, actor).advance()
+    breaches.require_none(workspace.ledger.state(), workspace.settings)
 
 
 def latest_calibration(workspace: Workspace, version: int) -> Calibration | None:

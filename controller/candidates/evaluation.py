@@ -9,6 +9,7 @@ from spar.certification import risk
 from spar.certification.breaches import OutOfRange, first_outlier
 from spar.certification.evidence import source_for
 from spar.certification.evidence.base import EvidenceSource, Start
+from spar.certification.evidence.live import Live
 from spar.certification.outcomes import with_columns
 from spar.certification.plan import Pilot
 from spar.certification.screening import Screening
@@ -16,7 +17,8 @@ from spar.certification.simulator.pool import RolloutPool
 from spar.certification.stats.projection import rising_target
 from spar.claims import Claim
 from spar.controller.actions import CONTROLLER, commit
-from spar.controller.candidates.calibration import breach_of, calibrate_incumbent, latest_calibration, seed_gap
+from spar.controller.candidates.calibration import calibrate_incumbent, latest_calibration, seed_gap
+from spar.controller.live_breaches import BreachScan
 from spar.controller.rules import breaches, floors, trials
 from spar.controller.rules.trials import Overtaken
 from spar.errors import SimulatorFault, SparError, Unavailable, first_line
@@ -77,7 +79,7 @@ class Evaluation:
             raise
         except OutOfRange as error:
             episode = f"{error.episode} for version {version.number}"
-            commit(self._workspace, breach_of(version.number, episode, error.outlier))
+            commit(self._workspace, breaches.Breached(version.number, episode, error.outlier))
             commit(self._workspace, trials.GiveUp(version.number, Stage.REFUSED, str(error)))
         except SparError as error:
             stage = Stage.INCONCLUSIVE if isinstance(error, SimulatorFault) else Stage.REFUSED
@@ -124,7 +126,8 @@ class Evaluation:
             if screening and settings.gate.rising_floor and claim.rule == "floor":
                 claim = rising_target(claim, screening.pilot)
             yield from source.check(policy)
-            commit(workspace, trials.BeginCertification(version.number, against, claim, seed_gap()))
+            self._record_live_breaches(source)
+            commit(workspace, trials.BeginCertification(version.number, against, claim, seed_gap(), source.now()))
 
     def _certify(self, version: Version) -> Steps:
         ledger = self._workspace.ledger
@@ -134,9 +137,17 @@ class Evaluation:
         recorded, record = with_columns(*ledger.evidence(trial.number)), partial(ledger.add_evidence, trial.number)
         start = Start(trial.first_seed, trial.started_at, trial.version, recorded, record)
         certificate, evidence = yield from source.certify(policy, trial.claim, start)
-        outlier = first_outlier(evidence, trial.claim.terms.task)
-        breach = outlier and breach_of(version.number, f"episode {outlier.row + 1} of trial {trial.number}", outlier)
+        self._record_live_breaches(source)
+        outlier = first_outlier(evidence, trial.claim.terms)
+        breach = outlier and breaches.Breached(
+            version.number, f"episode {outlier.row + 1} of trial {trial.number}", outlier
+        )
         commit(self._workspace, trials.Judged(trial, certificate, breach))
+
+    def _record_live_breaches(self, source: EvidenceSource) -> None:
+        """The monitor may be a moment behind the episodes that the source has read."""
+        if isinstance(source, Live):
+            BreachScan(self._workspace, source.joined, CONTROLLER).advance()
 
     def _recovery(self, claim: Claim, state: State) -> Generator[object, None, Claim]:
         """If the incumbent is shown to be under the floor, the claim that the candidate beats it."""

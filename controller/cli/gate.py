@@ -34,6 +34,10 @@ class Question(options.TaskOptions):
     cvar: Annotated[options.Pair, Option(metavar="SHARE FLOOR", help="A floor for the worst episodes.")] = None
     bad_event: Annotated[tuple[str, float] | None, Option(metavar="NAME RATE", help="A limit on its rate.")] = None
     context: Annotated[list[str] | None, Option(metavar="NAME=FLOOR", help="A context's floor. Repeatable.")] = None
+    metric: Annotated[
+        list[str] | None,
+        Option(metavar="NAME={…}", help="As in spar.toml, such as 'collision={max_rate=0.01}'. Repeatable."),
+    ] = None
     settings_file: Annotated[Path | None, Option("--settings", help="A spar.toml, for its [policy] section.")] = None
     logging_policy: Annotated[Path | None, Option(help="The policy behind --logs, for doubly robust estimates.")] = None
     logging_exploration: options.Exploration = None
@@ -46,7 +50,7 @@ class Question(options.TaskOptions):
         from spar.settings import Settings, from_file
 
         contexts = dict(text.rpartition("=")[::2] for text in self.context or ()) or None
-        flags = vars(self) | {"context_floors": contexts}
+        flags = vars(self) | {"context_floors": contexts, "metrics": options.metric_settings(self.metric)}
         flags |= zip(("cvar_share", "cvar_floor"), self.cvar or (None, None), strict=True)
         flags |= zip(("bad_event", "bad_event_rate"), self.bad_event or (None, None), strict=True)
         mapping = {"policy": from_file(self.settings_file).get("policy", {})} if self.settings_file else {}

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +66,13 @@ def exploration_settings(text: str | None) -> dict[str, Any]:
     if kind != "none" and not scale:
         raise BadInput("Give exploration as KIND:SCALE, such as gaussian:0.1.")
     return {"exploration": kind} | ({"exploration_scale": scale} if scale else {})
+
+
+def metric_settings(texts: list[str] | None) -> dict[str, Any] | None:
+    try:
+        return tomllib.loads("\n".join(texts)) if texts else None
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f"Give each --metric as 'torque={{range=[0, 500], max_mean=120}}': {error}") from None
 
 
 def as_settings(given: Mapping[str, Any]) -> dict[str, dict[str, object]]:

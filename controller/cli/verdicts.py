@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from spar.controller.terminal import number
+from spar.controller.terminal import duration, number
 
 if TYPE_CHECKING:
     from spar.certification.plan import Plan
@@ -38,7 +38,7 @@ def of_plan(plan: "Plan") -> list[str]:
     cost = f"about {plan.episodes:,} episodes" if plan.episodes else "no number of episodes is likely to do"
     lines = [
         f"To clear {number(plan.floor)} at a risk of {plan.delta:.3g}: {cost}"
-        + (f", in about {_duration(plan.seconds)}." if plan.seconds else "."),
+        + (f", in about {duration(plan.seconds)}." if plan.seconds else "."),
         f"Pilot     {plan.pilot_episodes:,} episodes averaging {number(plan.pilot_mean)}, "
         f"with an effective sample size of {number(plan.effective_sample_size)}",
         f"Spread    from {lucky} to {unlucky}, allowing for the pilot's luck (10th to 90th percentile)",
@@ -46,10 +46,3 @@ def of_plan(plan: "Plan") -> list[str]:
     if plan.max_episodes:
         lines.append(f"Budget    {plan.max_episodes:,} episodes, enough in {plan.chance_within_budget:.0%} of samples")
     return [*lines, *filter(None, [plan.obstacle])]
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.0f} {unit}"
-    return f"{number(round(seconds, 1) or 0.1)} s"

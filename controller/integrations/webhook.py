@@ -13,7 +13,15 @@ from spar.ledger.audit import written
 from spar.ledger.records import Event
 from spar.workspace import Workspace
 
-_SENT_KINDS = ("promoted", "rolled_back", "halted", "rewards_missing", "registry_drift", "range_breached")
+_SENT_KINDS = (
+    "promoted",
+    "rolled_back",
+    "halted",
+    "rewards_missing",
+    "rewards_too_late",
+    "registry_drift",
+    "range_breached",
+)
 _FIELDS = ("id", "time", "version", "deployed", "actor", "reason")
 
 

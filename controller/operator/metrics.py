@@ -5,6 +5,7 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from spar.controller.operator import sight
 from spar.controller.operator.status import status
 from spar.workspace import Workspace
 
@@ -26,6 +27,17 @@ def families(workspace: Workspace) -> Iterator[Any]:
         "monitor_suspicion": ("How near an alarm is, from 0 to 1.", monitor.get("suspicion")),
         "missing_rewards": ("Live episodes that lack a reward or an end.", monitor.get("missing_rewards", 0)),
     }
+    if join := report["join"]:
+        gauges |= {
+            "join_lag_seconds": ("How far the table of episodes is behind the log.", join["lag_seconds"]),
+            "last_episode_age_seconds": ("The time since an episode became final.", join["last_episode_age_seconds"]),
+            "rewards_missing_share": ("Recent steps whose reward is unknown.", join["missing_share"]),
+            "rewards_too_late_share": ("Recent rewards that came after their window.", join["too_late_share"]),
+            "rewards_unmatched_share": ("Recent rewards for no known episode.", join["unmatched_share"]),
+            "episodes_abandoned_share": ("Recent episodes that were abandoned or cut short.", join["abandoned_share"]),
+        }
+        for name, meaning in sight.TOTALS.items():
+            yield CounterMetricFamily(f"spar_join_{name}", meaning, join["totals"][name])
     for name, (meaning, value) in gauges.items():
         if value is not None:
             yield GaugeMetricFamily(f"spar_{name}", meaning, float(value))

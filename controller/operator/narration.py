@@ -15,7 +15,7 @@ def sentence(event: Event) -> str:
     what = kind.capitalize() if version is None else f"Version {version} {kind}"
     if event["kind"] == "risk_spent":
         return f"Version {version}: risk spent, {reason}"
-    if event["kind"] in ("halted", "rewards_missing"):
+    if event["kind"] in ("halted", "rewards_missing", "rewards_too_late"):
         what = f"{'Alarm' if event['kind'] == 'halted' else 'Alert'} for version {version}"
     if event["kind"] == "range_breached":
         return str(reason)

@@ -8,11 +8,12 @@ from spar.certification import risk
 from spar.claims import Calibration
 from spar.controller import terminal
 from spar.controller.background import ERROR_TOPIC
+from spar.controller.operator import sight
 from spar.controller.rules import breaches, floors
 from spar.controller.terminal import number
 from spar.ledger import OPEN, Stage, State, Version
 from spar.ledger.lease import roles_held
-from spar.ledger.records import MonitorNote
+from spar.ledger.notes import MONITOR_TOPIC, MonitorNote
 from spar.workspace import Workspace
 
 _CLOSED_SHOWN = 20
@@ -25,7 +26,7 @@ def status(workspace: Workspace) -> dict[str, Any]:
     closed = state.versions.in_stage(set(Stage) - OPEN - {Stage.DEPLOYED, Stage.RETIRED}, _CLOSED_SHOWN)
     running = roles_held(workspace.ledger)
     notes: Callable[..., Any] = workspace.ledger.notes if "controller" in running else lambda *_: {}
-    note, errors = notes(MonitorNote, "monitor").get(""), notes(str, ERROR_TOPIC)
+    note, errors = notes(MonitorNote, MONITOR_TOPIC).get(""), notes(str, ERROR_TOPIC)
     if problem := workspace.without_settings or workspace.file.problem:
         errors["settings"] = problem
     monitor = note.model_dump() if note and note.version == head.incumbent else None
@@ -51,14 +52,19 @@ def status(workspace: Workspace) -> dict[str, Any]:
         "halt": head.halt,
         "alarms": head.alarms,
         "breaches": [
-            breach.model_dump(include={"number", "version", "description", "value"})
-            for breach in state.standing_breaches(settings.task)
+            breach.model_dump(include={"number", "version", "description", "value", "episode_id", "metric"})
+            for breach in state.standing_breaches(settings.terms)
         ],
         "monitor": monitor,
+        "join": (join := sight.report(workspace)),
         "running": running,
         "page": notes(str, "page").get(""),
         "troubles": errors,
-        "warnings": [*_warnings(state, workspace, monitor), *errors.values()],
+        "warnings": [
+            *_warnings(state, workspace, monitor),
+            *sight.warnings(join, settings, "controller" in running),
+            *errors.values(),
+        ],
     }
 
 
@@ -113,6 +119,7 @@ def lines_of(report: dict[str, Any]) -> list[str]:
         lines.append(f"Regime    {report['regime']}: the data set averages {number(calibration['dataset_mean'])}")
     lines.append(f"Risk      {spending['left']:.3g} left of {spending['delta']:g}")
     lines.append(f"Live      {watching(report)}")
+    lines += [f"Join      {sight.line(report['join'])}"] if report.get("join") else []
     if report["page"]:
         lines.append(f"Page      {report['page']}")
     lines += [f"Note      {warning}" for warning in report["warnings"]]
@@ -139,7 +146,7 @@ def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None
         what = f"An alarm led back to version {state.head.incumbent}. {state.incumbent.reason}"
         warnings.append(f"{what} `spar resume` acknowledges that.")
     if monitor and monitor["missing_rewards"] and time.time() < monitor["alerted_at"] + _ALERT_SHOWN_SECONDS:
-        warnings.append(f"{monitor['missing_rewards']:,} live episodes lack a reward or an end, and count as the best.")
+        warnings.append(f"{monitor['missing_rewards']:,} live episodes of this version lack a reward or an end.")
     warnings += filter(None, [breaches.obstacle(state, workspace.settings), floors.mismatch(state, workspace.settings)])
     if floor and (calibration := floor.calibration):
         if calibration.version == state.head.incumbent and calibration.mean < floor.value:

@@ -6,10 +6,14 @@ from spar.controller.rules import promotion
 from spar.controller.rules.event import Event
 from spar.controller.rules.trials import Overtaken
 from spar.errors import Refused
-from spar.ledger import Change, State
+from spar.ledger import Change, Head, State
 from spar.settings import Settings
 
 _PAUSED = "Promotion is paused until `spar resume`."
+
+
+def may_raise(head: Head, unsure: bool) -> bool:
+    return not head.halt or (bool(head.halt_unsure) and not unsure)
 
 
 class Alarm(Event):
@@ -17,12 +21,18 @@ class Alarm(Event):
     watched_since: float
     reason: str
     may_roll_back: bool = True
+    unsure: bool = False
+    """The drop comes only from abandoned episodes, which a broken client explains as well as a bad policy does."""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
         head = state.head.replace(alarms=state.head.alarms + 1)
-        if (self.version, self.watched_since) != (head.incumbent, head.watched_since) or head.halt:
+        if (self.version, self.watched_since) != (head.incumbent, head.watched_since) or not may_raise(
+            head, self.unsure
+        ):
             raise Overtaken("The monitor has started afresh.")
-        if head.incumbent == head.fell_back_to:
+        if self.unsure:
+            why = "It stays deployed, as the fault may be the clients'."
+        elif head.incumbent == head.fell_back_to:
             why = "It was the fallback of the last alarm, so the world has probably changed."
         elif not self.may_roll_back:
             why = "It stays deployed."
@@ -37,16 +47,18 @@ class Alarm(Event):
                     reason += f" It is the second to fail after version {target}, so distrust certificates. {_PAUSED}"
                     head = head.replace(paused=True)
                 _, *versions = back.rows
-                head = head.replace(incumbent=target, fell_back_to=target)
+                head = head.replace(incumbent=target, fell_back_to=target, halt=None)
                 return Change(back.kind, back.version, reason, (head, *versions))
         reason = f"{self.reason} {why} {_PAUSED}"
-        return Change("halted", head.incumbent, reason, (head.replace(paused=True, halt=reason),))
+        return Change(
+            "halted", head.incumbent, reason, (head.replace(paused=True, halt=reason, halt_unsure=self.unsure),)
+        )
 
 
 class Alert(Event):
     """A notice for the audit log and the webhook. It changes no state."""
 
-    kind: Literal["rewards_missing", "registry_drift"]
+    kind: Literal["rewards_missing", "rewards_too_late", "registry_drift"]
     version: int | None
     reason: str
 

@@ -145,8 +145,6 @@ def _require_promotable(state: State, version: Version, settings: Settings) -> N
     if version.digest in state.revoked:
         raise Refused(f"This policy is revoked, as version {state.revoked[version.digest]}.")
     breaches.require_none(state, settings)
-    if not version.traits.simulated and (why := settings.requirements.unobservable_live):
-        raise Refused(why)
     why = floors.mismatch(state, settings)
     if why or version.verdict != "pass" or version.floor_id != state.head.floor_id:
         raise Refused(f"The certificate of version {version.number} is stale. {why or 'The floor has changed.'}")

@@ -45,11 +45,13 @@ class GiveUp(Event):
 class BeginCalibration(Event):
     source: Source
     seed_gap: int
+    since: float | None = None
+    """When its live evidence begins."""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
         delta = risk.next_share(state.head, settings.gate)
         claim = CalibrationClaim(source=self.source, max_episodes=MAX_CALIBRATION_EPISODES, delta=delta)
-        head, trial = _spend(state, state.head.incumbent, claim, self.seed_gap, settings, now)
+        head, trial = _spend(state, state.head.incumbent, claim, self.seed_gap, settings, self.since or now)
         return Change("risk_spent", trial.version, f"{trial.delta:.3g} on a calibration.", (head, trial))
 
 
@@ -58,6 +60,8 @@ class BeginCertification(Event):
     against: int
     claim: Claim
     seed_gap: int
+    since: float | None = None
+    """When its live evidence begins."""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
         version, claim = in_stage(state, self.version, Stage.SCREENING), self.claim
@@ -72,7 +76,7 @@ class BeginCertification(Event):
             or (claim.floor != floor.value and not (claim.rule == "recovery" and settings.gate.recovery))
         ):
             raise Overtaken("The incumbent, the floor or the risk has changed.")
-        head, trial = _spend(state, version.number, claim, self.seed_gap, settings, now)
+        head, trial = _spend(state, version.number, claim, self.seed_gap, settings, self.since or now)
         row = version.becomes(
             Stage.CERTIFYING,
             screened_against=self.against,

@@ -55,7 +55,7 @@ def back_up(workspace: Workspace, path: Path, experience: bool) -> State:
 
 def restore(path: Path, folder: Path) -> Workspace:
     """A spar.toml that is already in the folder is used, in place of the archive's."""
-    require_unused(folder, "experience", "training")
+    require_unused(folder, "experience", "episodes", "training")
     with drafting(folder) as draft:
         try:
             with tarfile.open(path) as archive:

@@ -81,7 +81,7 @@ class Acting:
     def admit(self, requests: list[list[Row]]) -> list[Batch]:
         """Admits all requests or none, leaving no trace of a rejection. Requests for a canary get a separate batch."""
         rows = requests[0] if len(requests) == 1 else [row for own in requests for row in own]
-        given, sent_ids, steps, rewards, sent_versions, _, allowed, _ = sent = tuple(zip(*rows, strict=True))
+        given, sent_ids, steps, rewards, sent_versions, _, allowed, _, _, _ = sent = tuple(zip(*rows, strict=True))
         routing = self.routing.refreshed()
         incumbent = routing.view.incumbent
         observations, masks = observations_for(incumbent.runner, given), masks_for(incumbent.runner, allowed, given)
@@ -195,11 +195,27 @@ class Acting:
 
     def _log_faults(self, group: _Group) -> None:
         self._counts[FAULTS] += len(group.ids)
-        _, _, _, rewards, _, contexts, *_ = zip(*group.rows, strict=True)
-        sent = {"episode_id": group.ids, "previous_reward": rewards, "context": contexts}
-        steps = [step for _, step, _, _ in group.admitted]
-        if not self._experience.append(step=steps, version=group.version, end="fault", **sent):
-            self._counts[LOST] += len(steps)
+        columns = self._asked(group, [step for _, step, _, _ in group.admitted])
+        if not self._experience.append(version=group.version, end="fault", **columns):
+            self._counts[LOST] += len(group.ids)
+
+    def _asked(self, group: _Group, steps: Sequence[int]) -> dict[str, Any]:
+        """The log's columns for what the clients sent."""
+        _, ids, sent_steps, rewards, _, contexts, _, _, units, metrics = group.sent or zip(*group.rows, strict=True)
+        columns: dict[str, Any] = {"episode_id": group.ids, "step": steps, "observation": group.observations}
+        if rewards.count(None) < len(rewards):
+            columns["previous_reward"] = rewards
+        if None in ids:
+            columns["anonymous"] = [name is None for name in ids]
+        if any(contexts):
+            columns["context"] = contexts
+        if any(units):
+            columns["unit"] = units
+        if any(metrics):
+            columns["metrics"] = metrics
+        if self._deployment.view.horizon == 1 and any(ids):
+            columns["retry"] = [False if step is None else None for step in sent_steps]
+        return columns
 
     def _commit(self, group: _Group, result: _Actions) -> list[Answer]:
         runner, ids, (actions, log_probs, states, _) = group.runner, group.ids, result
@@ -207,20 +223,10 @@ class Acting:
         if group.states is not None:
             for seed, step, before, after in zip(seeds, steps, group.states, states, strict=True):
                 self._cache.keep(seed, CachedState(step, group.version, before.copy(), after.copy()))
-        _, sent_ids, sent_steps, rewards, _, contexts, *_ = group.sent or zip(*group.rows, strict=True)
-        columns: dict[str, Any] = {
-            "episode_id": ids,
-            "step": steps,
-            "observation": group.observations,
-            "action": actions,
-            "action_mask": group.masks,
-            "log_prob": log_probs if runner.explores else None,
-            "previous_reward": rewards,
-            "context": contexts if any(contexts) else None,
-            "anonymous": [name is None for name in sent_ids] if None in sent_ids else None,
-        }
-        if self._deployment.view.horizon == 1 and any(sent_ids):
-            columns["retry"] = [False if step is None else None for step in sent_steps]
+        columns = self._asked(group, steps)
+        columns["action"], columns["action_mask"] = actions, group.masks
+        if runner.explores:
+            columns["log_prob"] = log_probs
         if True in retries:
             new = [row for row, retry in enumerate(retries) if not retry]
             columns = {name: _take(column, new) for name, column in columns.items()}

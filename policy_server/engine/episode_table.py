@@ -6,7 +6,7 @@ at once, and an episode is forgotten, as it would be by a restart.
 
 import struct
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from random import getrandbits
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from spar.policy_server.engine.steps import MAX_STEP, Conflict, TooManyEpisodes
 
 _SLOT = struct.Struct("qQiiIIII")
 _SIZE, _WAYS = _SLOT.size, 8
+_STEP_WORD, _FLAGS_WORD = 4, 6
+"""Where those two fields lie in a slot, in words of 32 bits."""
 TABLE_BYTES = 2**20 * _SIZE
 _TICKS_PER_SECOND = 10
 ENDED, OWED, REWARDED, RETRIED = 1, 2, 4, 8
@@ -39,10 +41,6 @@ class Slot(NamedTuple):
     observation_hash: int
     mask_hash: int
     heard_at: int
-
-    @property
-    def silence(self) -> float:
-        return (_now() - self.heard_at) / _TICKS_PER_SECOND
 
 
 class EpisodeTable:
@@ -95,19 +93,43 @@ class EpisodeTable:
         return _SLOT.unpack_from(self._table, before[0])[1:3] == admitted[:2]
 
     def get(self, name: str) -> Slot | None:
-        slot = Slot(*_SLOT.unpack_from(self._table, max(self._offset_of(name), 0)))
-        return slot if slot.key == (hash(name) or 1) and slot.heard_at >= _now() - self._timeout else None
+        (slot,) = self.get_many([name])
+        return Slot(*slot) if slot else None
+
+    def get_many(self, names: Iterable[str]) -> list[tuple[int, ...] | None]:
+        """The fields of each episode's `Slot`, or None for one that is not known."""
+        oldest = _now() - self._timeout
+        slots = (None if at < 0 else _SLOT.unpack_from(self._table, at) for at in self._offsets(names))
+        return [slot if slot and slot[-1] >= oldest else None for slot in slots]
+
+    def mark_rewarded(self, names: Iterable[str]) -> None:
+        """Only for those still at their first step: another worker may have moved one on."""
+        words = self._table.cast("i")
+        for at in self._offsets(names):
+            if at >= 0 and words[at // 4 + _STEP_WORD] == 0:
+                words[at // 4 + _FLAGS_WORD] |= REWARDED
+
+    def tick_at(self, seconds: float) -> float:
+        """What `heard_at` is this many seconds from now."""
+        return _now() + seconds * _TICKS_PER_SECOND
 
     def end(self, name: str, slot: Slot, owed: bool) -> None:
-        self.put(name, slot._replace(flags=slot.flags | ENDED | OWED * owed, heard_at=_now()))
+        for at in self._offsets([name]):
+            if at >= 0:
+                _SLOT.pack_into(
+                    self._table, at, *slot._replace(flags=slot.flags | ENDED | OWED * owed, heard_at=_now())
+                )
 
-    def put(self, name: str, slot: Slot) -> None:
-        if (at := self._offset_of(name)) >= 0:
-            _SLOT.pack_into(self._table, at, *slot)
-
-    def _offset_of(self, name: str) -> int:
-        key = hash(name) or 1
-        return self._find(key, key % self._buckets * _WAYS * _SIZE, _now() - self._timeout)
+    def _offsets(self, names: Iterable[str]) -> Iterator[int]:
+        """Where each episode's slot lies, or -1. A set of slots fills from its start, and none is ever emptied."""
+        keys, buckets, stride = self._keys, self._buckets, _SIZE // 8
+        for name in names:
+            key = hash(name) or 1
+            first = key % buckets * _WAYS * stride
+            for at in range(first, first + _WAYS * stride, stride):
+                if (found := keys[at]) == key or not found:
+                    break
+            yield at * 8 if found == key else -1
 
     def _find(self, key: int, bucket: int, oldest: float) -> int:
         """The offset of the key's slot, or of one to reuse, or -1. An open episode past step 0 is never evicted."""

@@ -1,12 +1,16 @@
 """The ends of episodes, and rewards that come late."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
+
+import numpy as np
 
 from spar.experience import ExperienceWriter
 from spar.policy_server.engine.counters import ENDS, LATE_REWARDS, LOST, TOO_LATE, Counts
 from spar.policy_server.engine.deployment import Deployment
-from spar.policy_server.engine.episode_table import ENDED, OWED, RETRIED, REWARDED, EpisodeTable
+from spar.policy_server.engine.episode_table import ENDED, OWED, RETRIED, EpisodeTable
 from spar.policy_server.engine.inputs import observations_for
 from spar.policy_server.engine.steps import Conflict, Invalid, NotFound, TryAgain
 
@@ -26,6 +30,7 @@ class Rewards:
         observation: Any = None,
         terminated: bool | None = None,
         step: int | None = None,
+        metrics: Mapping[str, float] | None = None,
     ) -> int:
         """Returns the episode's length."""
         slot = self.episodes.get(episode_id)
@@ -41,6 +46,7 @@ class Rewards:
             version=slot and slot.version,
             observation=None if observation is None else observations_for(runner, [observation]),
             previous_reward=reward,
+            metrics=[metrics] if metrics else None,
             retry=bool(slot and slot.flags & RETRIED) or None,
             end={True: "terminated", False: "truncated", None: "unstated"}[terminated],
         )
@@ -51,25 +57,45 @@ class Rewards:
         self.counts[LOST] += not logged
         return steps
 
-    def late(self, episode_id: str, value: float, step: int | None = None, event_id: str | None = None) -> bool:
-        """Returns whether it may be in time. Readers of the log do the joining: the episode may be another server's."""
-        slot = self.episodes.get(episode_id)
-        ended = bool(slot and slot.flags & ENDED)
-        single = (slot.step == 0) if slot else self.deployment.view.horizon == 1
-        step = 0 if step is None and single else step
-        if slot and ended and (step or 0) > slot.step:
-            raise Invalid(f"step: this episode ended with step {slot.step}")
-        # An episode that has had all of its rewards is evidence at once, and could not take a penalty afterwards.
-        if slot and not slot.flags & OWED and (ended if step is None else step < slot.step + ended):
-            raise Conflict("That step has had its reward. Where one may come late, leave `reward` out.")
-        retry = bool(slot and slot.flags & RETRIED) or None
+    def late(
+        self,
+        episode_ids: Sequence[str],
+        values: Sequence[float],
+        steps: Sequence[int | None] | None = None,
+        event_ids: Sequence[str | None] | None = None,
+        metrics: Sequence[Mapping[str, float] | None] | None = None,
+    ) -> list[int]:
+        """Takes all of the rewards or none. Returns the rows that are known to be too late.
+
+        The joiner matches them to their episodes, which may be another server's.
+        """
+        placed = list(steps or repeat(None, len(episode_ids)))
+        single, oldest = self.deployment.view.horizon == 1, self.episodes.tick_at(-self.window)
+        first_steps, retried, too_late = [], [], []
+        for row, (slot, step) in enumerate(zip(self.episodes.get_many(episode_ids), placed, strict=True)):
+            if slot is None:
+                placed[row] = 0 if step is None and single else step
+                continue
+            _, _, last, _, flags, _, _, heard_at = slot
+            ended = flags & ENDED
+            if last == 0:
+                first_steps.append(episode_ids[row])
+                placed[row] = step = step or 0
+            if ended and (step or 0) > last:
+                raise Invalid(f"step: this episode ended with step {last}", row)
+            # An episode that has had all of its rewards is evidence at once, and could not take a penalty afterwards.
+            if not flags & OWED and (ended if step is None else step < last + ended):
+                raise Conflict("That step has had its reward. Where one may come late, leave `reward` out.", row)
+            if flags & RETRIED:
+                retried.append(row)
+            if heard_at < oldest and (ended or last == 0):
+                too_late.append(row)
+        retry = np.isin(np.arange(len(placed)), retried).tolist() if retried else None
         if not self.experience.append(
-            episode_id=[episode_id], step=step, late_reward=value, event_id=event_id, retry=retry
+            episode_id=episode_ids, step=placed, late_reward=values, event_id=event_ids, metrics=metrics, retry=retry
         ):
             raise TryAgain("The reward could not be logged. Send it again.")
-        if slot and slot.step == 0 and (slot := self.episodes.get(episode_id)) and slot.step == 0:
-            self.episodes.put(episode_id, slot._replace(flags=slot.flags | REWARDED))
-        too_late = slot is not None and (ended or slot.step == 0) and slot.silence > self.window
-        self.counts[LATE_REWARDS] += 1
-        self.counts[TOO_LATE] += too_late
-        return not too_late
+        self.episodes.mark_rewarded(first_steps)
+        self.counts[LATE_REWARDS] += len(placed)
+        self.counts[TOO_LATE] += len(too_late)
+        return too_late

@@ -1,6 +1,6 @@
 """What the engine takes and gives, and why it may refuse."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ class Step(NamedTuple):
     context: str | None = None
     action_mask: Sequence[bool] | None = None
     state: Any = None
+    unit: str | None = None
+    metrics: Mapping[str, float] | None = None
 
 
 Row = tuple[Any, ...]

@@ -1,7 +1,7 @@
 """The HTTP endpoints."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, closing, nullcontext
+from contextlib import asynccontextmanager, closing, contextmanager, nullcontext
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -12,11 +12,22 @@ from spar.policy_server.engine.acting import Acting
 from spar.policy_server.engine.counters import LOST
 from spar.policy_server.engine.episode_table import EpisodeTable
 from spar.policy_server.engine.rewards import Rewards
-from spar.policy_server.engine.steps import Rejection, steps_of
+from spar.policy_server.engine.steps import Rejection, Step, steps_of
 from spar.policy_server.follower import Follower
 from spar.policy_server.http import inference_protocol, metrics
 from spar.policy_server.http.batching import Batcher
-from spar.policy_server.http.messages import Act, ActBatch, Action, Actions, End, Ended, Reward, Rewarded
+from spar.policy_server.http.messages import (
+    Act,
+    ActBatch,
+    Action,
+    Actions,
+    End,
+    Ended,
+    Reward,
+    RewardBatch,
+    Rewarded,
+    RewardsTaken,
+)
 from spar.policy_server.http.router import Router
 from spar.policy_server.http.tracing import Tracing
 from spar.system import telemetry
@@ -65,13 +76,9 @@ def create_app(
     @router.post("/v1/act/batch", Actions)
     async def act_batch(request: ActBatch) -> dict[str, Any]:
         """The actions for many observations."""
-        rows = steps_of(**{name.removesuffix("s"): column for name, column in vars(request).items()})
-        try:
+        rows = steps_of(**dict(zip(Step._fields, vars(request).values(), strict=True)))
+        with _naming_the_row():
             return dict(zip(_ACTIONS, zip(*await batcher.answer(rows), strict=True), strict=True))
-        except Rejection as rejection:
-            if rejection.row is not None:
-                rejection.detail = f"Row {rejection.row}: {rejection.detail}"
-            raise
 
     @router.post("/v1/episodes/{episode_id:path}/end", Ended)
     async def end(episode_id: str, request: End) -> dict[str, Any]:
@@ -81,7 +88,16 @@ def create_app(
     @router.post("/v1/rewards", Rewarded)
     async def reward(request: Reward) -> dict[str, Any]:
         """A reward that arrives late."""
-        return {"status": "accepted" if rewards.late(**vars(request)) else "too_late"}
+        columns: Any = {name: None if value is None else [value] for name, value in vars(request).items()}
+        too_late = rewards.late(*map(columns.get, ("episode_id", "value", "step", "event_id", "metrics")))
+        return {"status": "too_late" if too_late else "accepted"}
+
+    @router.post("/v1/rewards/batch", RewardsTaken)
+    async def reward_batch(request: RewardBatch) -> dict[str, Any]:
+        """Many rewards that arrive late."""
+        with _naming_the_row():
+            too_late = rewards.late(**vars(request))
+        return {"accepted": len(request.values) - len(too_late), "too_late": too_late}
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
@@ -106,3 +122,13 @@ def create_app(
 
     inference_protocol.add_endpoints(router, deployment, batcher, rewards, draining)
     return router
+
+
+@contextmanager
+def _naming_the_row() -> Iterator[None]:
+    try:
+        yield
+    except Rejection as rejection:
+        if rejection.row is not None:
+            rejection.detail = f"Row {rejection.row}: {rejection.detail}"
+        raise

@@ -173,7 +173,7 @@ def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Row]:
         raise HttpError(400, "An episode id goes with one row. For batches of episodes, use /v1/act/batch.")
     step = 0 if options.sequence_start else options.step
     return [
-        (observation, name, step, options.reward, echo, options.context, allowed, state)
+        (observation, name, step, options.reward, echo, options.context, allowed, state, options.unit, None)
         for observation, allowed, state in zip(observations, masks, states, strict=False)
     ]
 

@@ -6,8 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, mode
 from typing_extensions import TypeAliasType
 
 from spar.policy_server.engine.steps import MAX_STEP, Conflict, Invalid, NotFound, Rejection, TooManyEpisodes, TryAgain
+from spar.task import MAX_METRICS, MetricName
 
-MAX_ROWS = 4096
+MAX_ROWS, MAX_REWARDS = 4096, 65_536
 
 _IN_TURN, _FAIL_FAST = Field(union_mode="left_to_right"), Field(fail_fast=True)
 _Vector = Annotated[list[StrictFloat], _FAIL_FAST]
@@ -21,6 +22,8 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 Count = Annotated[int, Field(ge=0, le=MAX_STEP)]
 Mask = Annotated[list[bool], _FAIL_FAST]
 State = _Vector
+Metrics = Annotated[dict[MetricName, float], Field(max_length=MAX_METRICS)]
+_REWARDS = Field(min_length=1, max_length=MAX_REWARDS, fail_fast=True)
 _COLUMN = Field(min_length=1, max_length=MAX_ROWS, fail_fast=True)
 _STATUSES = {Invalid: 422, Conflict: 409, NotFound: 404, TooManyEpisodes: 429, TryAgain: 503}
 
@@ -63,6 +66,10 @@ class Act(Request):
     """For each discrete action, whether it is allowed."""
     state: State | None = None
     """The state in the last reply. It lets a recurrent policy's episode move to another process."""
+    unit: Name | None = None
+    """At step 0: the user or the robot whose episode this is."""
+    metrics: Metrics | None = None
+    """Named numbers that go beside the reward."""
 
 
 class Action(BaseModel):
@@ -74,7 +81,19 @@ class Action(BaseModel):
     state: list[float] | None = Field(None, description="Only from a recurrent policy.")
 
 
-class ActBatch(Request):
+class Batch(Request):
+    """Columns of one length."""
+
+    @model_validator(mode="after")
+    def _of_one_length(self) -> Self:
+        (first, rows), *others = vars(self).items()
+        for name, column in others:
+            if column is not None and len(column) != len(rows):
+                raise ValueError(f"{name} must have one entry for each of the {len(rows)} {first}")
+        return self
+
+
+class ActBatch(Batch):
     """The fields of a single request, each as a list. It is answered whole or not at all."""
 
     observations: Annotated[list[Observation], _COLUMN]
@@ -85,13 +104,8 @@ class ActBatch(Request):
     contexts: Annotated[list[Name | None], _COLUMN] | None = None
     action_masks: Annotated[list[Mask | None], _COLUMN] | None = None
     states: Annotated[list[State | None], _COLUMN] | None = None
-
-    @model_validator(mode="after")
-    def _of_one_length(self) -> Self:
-        for name, column in vars(self).items():
-            if column is not None and len(column) != len(self.observations):
-                raise ValueError(f"{name} must have one entry for each of the {len(self.observations)} observations")
-        return self
+    units: Annotated[list[Name | None], _COLUMN] | None = None
+    metrics: Annotated[list[Metrics | None], _COLUMN] | None = None
 
 
 class Actions(BaseModel):
@@ -111,6 +125,7 @@ class End(Request):
     """True for a terminal state, false for running out of time."""
     step: Count | None = None
     """The number of actions taken. Sending it lets any server take the end."""
+    metrics: Metrics | None = None
 
 
 class Ended(BaseModel):
@@ -124,7 +139,23 @@ class Reward(Request):
     """The step whose action earned it. Left out, it is the episode's only step that lacks a reward."""
     value: float
     event_id: Name | None = None
-    """Events for one step add up, and one id counts once. Without ids, a step's first event counts."""
+    """Events for one step combine by `task.reward_aggregation`, and one id counts once."""
+    metrics: Metrics | None = None
+
+
+class RewardBatch(Batch):
+    """The fields of a single reward, each as a list. It is taken whole or not at all."""
+
+    episode_ids: Annotated[list[Name], _REWARDS]
+    values: Annotated[list[float], _REWARDS]
+    steps: Annotated[list[Count | None], _REWARDS] | None = None
+    event_ids: Annotated[list[Name | None], _REWARDS] | None = None
+    metrics: Annotated[list[Metrics | None], _REWARDS] | None = None
+
+
+class RewardsTaken(BaseModel):
+    accepted: int
+    too_late: list[int] = Field(description="The rows that are known to have come after their reward window.")
 
 
 class Rewarded(BaseModel):

@@ -23,8 +23,9 @@ from spar.policy_server.http.messages import MAX_ROWS, HttpError, Problem, Reque
 from spar.policy_server.http.metrics import Metrics
 from spar.policy_server.http.tracing import Tracing
 from spar.record import explain
+from spar.task import MAX_METRICS
 
-_SMALL_BYTES, _SPARE_VALUES = 2**16, 2**17
+_SMALL_BYTES, _SPARE_VALUES, _MOST_REWARD_VALUES = 2**16, 2**17, 2**20
 _TENSORS = ("observation", "observations", "data")
 
 Headers = dict[bytes, bytes]
@@ -105,11 +106,14 @@ class Router:
         shape = list(spaces.observation_shape)
         row = math.prod(shape) * (1 + len(shape)) + 2 * (runners[0].actions.mask_size or 0) + state
         rows = MAX_ROWS if route.endswith(("/batch", "/infer")) else 1
+        expected = f"{rows:,} observations of the shape {shape}"
         length = headers.get(b"inference-header-content-length", b"")
         end = int(length) if route.endswith("/infer") and length.isdigit() and len(length) < 10 else len(body)
-        most = _SPARE_VALUES + rows * (row + 32)
+        most = _SPARE_VALUES + rows * (row + 32 + MAX_METRICS)
+        if route == "/v1/rewards/batch":
+            most, expected = _MOST_REWARD_VALUES, f"one batch of rewards. The limit is {_MOST_REWARD_VALUES:,}"
         if end > 2 * most and sum(body.count(mark, 0, end) for mark in b",[{") > most:
-            raise Invalid(f"The body has too many numbers for {rows:,} observations of the shape {shape}.")
+            raise Invalid(f"The body has too many numbers for {expected}.")
 
     def _matched(self, path: str) -> _Route:
         for pattern, post in self._patterns.items():
@@ -145,4 +149,5 @@ def _explained(error: ValidationError) -> str:
         if name in _TENSORS:
             where = ".".join(map(str, location[: depth + 1 + (name == "observations")]))
             return f"{where}: must hold only finite numbers"
-    return explain(problems)
+    in_a_row = error.title.endswith("Batch") and len(location) > 1 and isinstance(location[1], int)
+    return f"Row {location[1]}: {explain(problems[:1])}" if in_a_row else explain(problems)

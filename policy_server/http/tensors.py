@@ -48,10 +48,11 @@ class Wanted(_Open):
 class Parameters(_Open):
     binary_data_output: bool = False
     episode_id: Name | None = None
-    """For a request of one row, with `step`, `reward` and `context` as on /v1/act."""
+    """For a request of one row, with `step`, `reward`, `context` and `unit` as on /v1/act."""
     step: Count | None = None
     reward: float | None = None
     context: Name | None = None
+    unit: Name | None = None
     sequence_id: int | str | None = None
     """Triton's name for `episode_id`. With `sequence_start`, the step is 0. With `sequence_end`, it is the last."""
     sequence_start: bool = False

@@ -1,12 +1,13 @@
 """What a client can ask, free of sockets: each call yields its requests, and is sent their replies."""
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 T = TypeVar("T")
 Call = Generator[tuple[str, dict[str, Any]], Any, T]
+Metrics = Mapping[str, float] | None
 
 
 class Reply(NamedTuple):
@@ -19,17 +20,26 @@ class Reply(NamedTuple):
 
 
 def start(
-    observation: Any, *, episode_id: str | None = None, context: str | None = None, action_mask: Any = None
+    observation: Any,
+    *,
+    episode_id: str | None = None,
+    context: str | None = None,
+    action_mask: Any = None,
+    unit: str | None = None,
+    metrics: Metrics = None,
 ) -> Call[Reply]:
     """The first action of an episode."""
     body = {"observation": observation, "episode_id": episode_id or _new_id(), "step": 0, "context": context}
-    return Reply(**(yield "/v1/act", body | {"action_mask": action_mask}))
+    return Reply(**(yield "/v1/act", body | {"action_mask": action_mask} | _given(unit=unit, metrics=metrics)))
 
 
-def step(last: Reply, observation: Any, reward: float | None = None, *, action_mask: Any = None) -> Call[Reply]:
+def step(
+    last: Reply, observation: Any, reward: float | None = None, *, action_mask: Any = None, metrics: Metrics = None
+) -> Call[Reply]:
     """The next action, given what the last one led to. Leave the reward out if it will come late."""
     pin = {"episode_id": last.episode_id, "step": last.step + 1, "version": last.version, "state": last.state}
-    return Reply(**(yield "/v1/act", pin | {"observation": observation, "reward": reward, "action_mask": action_mask}))
+    body = {"observation": observation, "reward": reward, "action_mask": action_mask}
+    return Reply(**(yield "/v1/act", pin | body | _given(metrics=metrics)))
 
 
 def step_many(
@@ -39,6 +49,8 @@ def step_many(
     *,
     contexts: Sequence[str | None] | None = None,
     action_masks: Any = None,
+    units: Sequence[str | None] | None = None,
+    metrics: Sequence[Metrics] | None = None,
 ) -> Call[list[Reply]]:
     """A step of each of many episodes, in one request. One whose last reply is None starts."""
     body = {
@@ -51,26 +63,63 @@ def step_many(
         "action_masks": action_masks,
         "states": [last and last.state for last in lasts],
     }
-    columns = yield "/v1/act/batch", body
+    columns = yield "/v1/act/batch", body | _given(units=units, metrics=metrics)
     return list(map(Reply, *(columns[f"{name}s"] for name in Reply._fields)))
 
 
-def decide(observation: Any, *, context: str | None = None, action_mask: Any = None) -> Call[Reply]:
+def decide(
+    observation: Any,
+    *,
+    context: str | None = None,
+    action_mask: Any = None,
+    unit: str | None = None,
+    metrics: Metrics = None,
+) -> Call[Reply]:
     """A single decision, whose reward comes late or never."""
-    return Reply(**(yield "/v1/act", {"observation": observation, "context": context, "action_mask": action_mask}))
+    body = {"observation": observation, "context": context, "action_mask": action_mask}
+    return Reply(**(yield "/v1/act", body | _given(unit=unit, metrics=metrics)))
 
 
-def end(last: Reply, observation: Any = None, reward: float | None = None, *, terminated: bool) -> Call[None]:
+def end(
+    last: Reply, observation: Any = None, reward: float | None = None, *, terminated: bool, metrics: Metrics = None
+) -> Call[None]:
     """End the episode. `terminated` is false if it only ran out of time."""
     name = quote(last.episode_id, safe="").replace(".", "%2E")
     body = {"observation": observation, "reward": reward, "step": last.step + 1, "terminated": bool(terminated)}
-    yield f"/v1/episodes/{name}/end", body
+    yield f"/v1/episodes/{name}/end", body | _given(metrics=metrics)
 
 
-def reward(episode_id: str, value: float, *, step: int | None = None, event_id: str | None = None) -> Call[bool]:
+def reward(
+    episode_id: str, value: float, *, step: int | None = None, event_id: str | None = None, metrics: Metrics = None
+) -> Call[bool]:
     """A late reward, for `step` or else the only step that lacks one. Returns false if it is known to be too late."""
     body = {"episode_id": episode_id, "step": step, "value": value, "event_id": event_id or _new_id()}
-    return bool((yield "/v1/rewards", body)["status"] == "accepted")
+    return bool((yield "/v1/rewards", body | _given(metrics=metrics))["status"] == "accepted")
+
+
+def reward_many(
+    episode_ids: Sequence[str],
+    values: Sequence[float],
+    *,
+    steps: Sequence[int | None] | None = None,
+    event_ids: Sequence[str | None] | None = None,
+    metrics: Sequence[Metrics] | None = None,
+) -> Call[list[bool]]:
+    """Late rewards in one request, which takes all or none. Returns false for each that is known to be too late."""
+    if not len(episode_ids) and not len(values):
+        return []
+    batch, sent = _new_id()[:16], [None] * len(episode_ids) if event_ids is None else event_ids
+    body = {"episode_ids": episode_ids, "values": values, "steps": steps, "metrics": metrics}
+    reply = yield "/v1/rewards/batch", body | {"event_ids": [own or f"{batch}-{at}" for at, own in enumerate(sent)]}
+    in_time = [True] * len(episode_ids)
+    for row in reply["too_late"]:
+        in_time[row] = False
+    return in_time
+
+
+def _given(**fields: Any) -> dict[str, Any]:
+    """Leaves out what is None."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _new_id() -> str:

@@ -1,5 +1,6 @@
 """Playing a Gymnasium environment, or a vector of them, with the server's actions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from spar.client import calls
@@ -8,12 +9,17 @@ from spar.errors import BadInput
 from spar.policy import masks
 
 
-def play(env: Any, episodes: int = 1, *, seed: int | None = None) -> Call[list[float]]:
-    """Play episodes to their ends. Returns their returns in the order in which they started."""
+def play(
+    env: Any, episodes: int = 1, *, seed: int | None = None, unit: str | None = None, metrics: Sequence[str] = ()
+) -> Call[list[float]]:
+    """Play episodes to their ends. Returns their returns in the order in which they started.
+
+    `metrics` names the keys of each step's `info` to report.
+    """
     if hasattr(env, "env_method"):
         raise BadInput("play takes a Gymnasium environment or vector environment, and not a VecEnv.")
     if hasattr(env, "num_envs"):
-        return (yield from _play_vector(env, episodes, seed))
+        return (yield from _play_vector(env, episodes, seed, unit, metrics))
     returns, method = [], masks.mask_method(env)
 
     def mask() -> Any:
@@ -21,19 +27,22 @@ def play(env: Any, episodes: int = 1, *, seed: int | None = None) -> Call[list[f
 
     for number in range(episodes):
         observation, info = env.reset(seed=None if number else seed)
-        reply = yield from calls.start(observation, context=_text(info.get("context")), action_mask=mask())
+        reply = yield from calls.start(observation, context=_text(info.get("context")), action_mask=mask(), unit=unit)
         returns.append(0.0)
         while True:
             observation, reward, terminated, truncated, info = env.step(_typed(reply.action, env.action_space))
             returns[-1] += float(reward)
+            reported = _metrics_in(info, metrics)
             if terminated or truncated:
-                yield from calls.end(reply, observation, float(reward), terminated=terminated)
+                yield from calls.end(reply, observation, float(reward), terminated=terminated, metrics=reported)
                 break
-            reply = yield from calls.step(reply, observation, float(reward), action_mask=mask())
+            reply = yield from calls.step(reply, observation, float(reward), action_mask=mask(), metrics=reported)
     return returns
 
 
-def _play_vector(env: Any, episodes: int, seed: int | None) -> Call[list[float]]:
+def _play_vector(
+    env: Any, episodes: int, seed: int | None, unit: str | None, metrics: Sequence[str]
+) -> Call[list[float]]:
     """An environment that has no episode left to play repeats its last action until the others are done."""
     mode = getattr(env.metadata.get("autoreset_mode"), "value", "NextStep")
     observations, together = env.reset(seed=seed)
@@ -59,17 +68,21 @@ def _play_vector(env: Any, episodes: int, seed: int | None) -> Call[list[float]]
                 [rewards[at] for at in playing],
                 contexts=[None if lasts[at] else _text(infos[at].get("context")) for at in playing],
                 action_masks=[allowed[at] if mask is None else mask for at, mask in found.items()],
+                units=None if unit is None else [unit] * len(playing),
+                metrics=[_metrics_in(infos[at], metrics) if lasts[at] else None for at in playing] if metrics else None,
             )
             for at, reply in zip(playing, replies, strict=True):
                 lasts[at], actions[at] = reply, reply.action
         observations, earned, terminated, truncated, together = env.step(actions)
         rewards, done = earned.tolist(), terminated | truncated
-        infos = [_own_info(together, at) for at in range(env.num_envs)]
+        infos = [_own_info(together, at, metrics) for at in range(env.num_envs)]
         for at in list(playing):
             returns[playing[at]] += rewards[at]
             if done[at] and (last := lasts[at]):
                 final = together["final_obs"][at] if mode == "SameStep" else _row(observations, at)
-                yield from calls.end(last, final, rewards[at], terminated=terminated[at])
+                info = _own_info(together.get("final_info", {}), at, metrics) if mode == "SameStep" else infos[at]
+                reported = _metrics_in(info, metrics)
+                yield from calls.end(last, final, rewards[at], terminated=terminated[at], metrics=reported)
                 lasts[at] = None
                 del playing[at]
         if mode == "NextStep":
@@ -88,10 +101,14 @@ def _vector_mask_method(env: Any) -> Any:
     return (lambda: core.call(masks.METHOD)) if all(core.call("has_wrapper_attr", masks.METHOD)) else None
 
 
-def _own_info(infos: dict[str, Any], at: int) -> dict[str, Any]:
-    """One copy's mask and context. A vector fills in zeros for copies that gave none, and says which under `_key`."""
-    keys = (key for key in (masks.mask_key(infos), "context") if key in infos)
+def _own_info(infos: dict[str, Any], at: int, metrics: Sequence[str] = ()) -> dict[str, Any]:
+    """One copy's mask, context and metrics. A vector has zeros for copies that gave none, and says which in `_key`."""
+    keys = (key for key in (masks.mask_key(infos), "context", *metrics) if key in infos)
     return {key: infos[key][at] for key in keys if key and (f"_{key}" not in infos or infos[f"_{key}"][at])}
+
+
+def _metrics_in(info: dict[str, Any], names: Sequence[str]) -> calls.Metrics:
+    return {name: float(info[name]) for name in names if name in info} or None
 
 
 def _typed(action: Any, space: Any) -> Any:

@@ -88,6 +88,7 @@ class Client(_Settings, AbstractContextManager["Client"]):
     decide = _blocking(calls.decide)
     end = _blocking(calls.end)
     reward = _blocking(calls.reward)
+    reward_many = _blocking(calls.reward_many)
     play = _blocking(driving.play)
 
     def close(self) -> None:
@@ -131,6 +132,7 @@ class AsyncClient(_Settings, AbstractAsyncContextManager["AsyncClient"]):
     decide = _awaiting(calls.decide)
     end = _awaiting(calls.end)
     reward = _awaiting(calls.reward)
+    reward_many = _awaiting(calls.reward_many)
     play = _awaiting(driving.play)
 
     async def close(self) -> None:

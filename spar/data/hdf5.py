@@ -13,7 +13,7 @@ from spar.arrays import Array
 from spar.data import steps
 from spar.data.dataset import Dataset
 from spar.data.parts import Layout
-from spar.episodes import Episode
+from spar.episodes import Episode, Episodes
 from spar.system.files import write_durably
 
 
@@ -22,10 +22,10 @@ def read(path: Path, horizon: int | None, limit: int | None = None) -> Dataset:
     with h5py.File(path, "r") as file:
         if "num_episodes" in file and "columns" in file:
             episodes = [_d3rlpy(file, number) for number in range(int(file["num_episodes"][()]))]
-            return Dataset(list(filter(len, episodes)), "d3rlpy").without_cut_offs(horizon)
+            return Dataset(Episodes.of(list(filter(len, episodes))), "d3rlpy").without_cut_offs(horizon)
         if numbers := sorted(int(name[8:]) for name in file if name.startswith("episode_") and name[8:].isdigit()):
             episodes, first = [_minari(file, f"episode_{number}") for number in numbers], file[f"episode_{numbers[0]}"]
-            dataset = Dataset(list(filter(len, episodes)), "Minari", layout=_layout(first["observations"]))
+            dataset = Dataset(Episodes.of(list(filter(len, episodes))), "Minari", layout=_layout(first["observations"]))
             return dataset.without_cut_offs(horizon, limit)
         names = steps.roles_among(list(file))
         columns = {role: _array(file[name]) for role, name in names.items()}

@@ -43,8 +43,6 @@ def read_dataset(path: Path, horizon: int | None = None, columns: Mapping[str, s
         dataset = {"minari": minari.read, "rllib": rllib.read, "hdf5": hdf5.read, "npz": _read_npz}[kind](path, horizon)
         if not dataset.episodes:
             raise BadInput("it holds no steps.")
-        if len({(episode.observations.shape[1:], episode.actions.shape[1:]) for episode in dataset.episodes}) > 1:
-            raise BadInput("its episodes differ in the shape of their observations or actions.")
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     except KeyError as error:

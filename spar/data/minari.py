@@ -9,6 +9,7 @@ from spar.data import hdf5, steps
 from spar.data.dataset import Dataset
 from spar.data.parts import Layout
 from spar.data.tables import as_array
+from spar.episodes import Episodes
 
 
 def data_folder(path: Path) -> Path | None:
@@ -35,7 +36,7 @@ def read(path: Path, horizon: int | None) -> Dataset:
         columns |= {role: _array(taken[f"{role}s"].combine_chunks()) for role in ("action", "reward")}
         terminated, truncated = (any(taken[flags].to_pylist()[-1:]) for flags in ("terminations", "truncations"))
         episodes.append(steps.one_episode(columns, terminated, terminated or truncated, f"episode {number}"))
-    return Dataset(episodes, "Minari", layout=layout).without_cut_offs(horizon, limit)
+    return Dataset(Episodes.of(episodes), "Minari", layout=layout).without_cut_offs(horizon, limit)
 
 
 def _array(column: Any) -> Array:

@@ -35,8 +35,7 @@ def read(path: Path, horizon: int | None) -> Dataset:
     if numbers is not None and "episode_id" in columns:  # a file may begin in the middle of an episode
         _, firsts = np.unique(columns["episode_id"], return_index=True)
         if len(firsts) == len(episodes):
-            for at in np.flatnonzero(numbers[np.sort(firsts)]):
-                episodes[at] = replace(episodes[at], complete=False)
+            episodes = replace(episodes, complete=episodes.complete & (numbers[np.sort(firsts)] == 0))
     if columns["action"].dtype.kind == "f":
         notes += ("Its actions are taken as they stand. RLlib logs them from −1 to 1 if normalize_actions was on.",)
     return Dataset(episodes, dataset.format, notes)

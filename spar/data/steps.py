@@ -1,14 +1,13 @@
 """Cutting columns, with a row for each step, into episodes."""
 
 from collections.abc import Collection, Iterable
-from itertools import repeat
 
 import numpy as np
 
-from spar.arrays import Array
+from spar.arrays import Array, spans
 from spar.data.boundaries import Columns, cut
 from spar.data.dataset import Dataset
-from spar.episodes import Episode
+from spar.episodes import Episode, Episodes
 from spar.errors import BadInput
 
 NAMES = {
@@ -46,26 +45,19 @@ def as_dataset(columns: Columns, horizon: int | None, source: str) -> Dataset:
     if not len(columns["reward"]):
         raise BadInput("it holds no steps.")
     found = cut(columns, horizon)
-    columns, terminal, full = found.columns, found.terminal, found.complete
-    observations, actions, rewards = (columns[role] for role in REQUIRED)
-    log_probs = _log_probs(columns)
-    finals: Iterable[Array | None] = repeat(None)
-    if (following := columns.get("next_observation")) is not None:
-        finals = following[found.stops - 1]  # any other row equals an observation, and those have been checked
-        _require_finite("next_observation", following, found.stops - 1)
-    spans = map(slice, found.starts.tolist(), found.stops.tolist())
-    episodes = [
-        Episode(
-            observations[own],
-            actions[own],
-            rewards[own],
-            final,
-            is_terminal,
-            is_complete,
-            log_probs=None if log_probs is None else log_probs[own],
-        )
-        for own, final, is_terminal, is_complete in zip(spans, finals, terminal.tolist(), full.tolist(), strict=False)
-    ]
+    columns, lengths, lasts = found.columns, found.stops - found.starts, found.stops - 1
+    observations, following = columns["observation"], columns.get("next_observation")
+    finals = np.broadcast_to(observations[0], (len(lasts), *observations.shape[1:]))
+    if following is not None:
+        finals = following[lasts]  # any other row equals an observation, and those have been checked
+        _require_finite("next_observation", following, lasts)
+    rows = slice(None) if (np.diff(found.starts) > 0).all() else spans(found.starts, lengths)
+    log_probs, never = _log_probs(columns), np.zeros(len(lengths), bool)
+    episodes = Episodes(
+        *(observations[rows], columns["action"][rows], columns["reward"][rows]),
+        *(None if log_probs is None else log_probs[rows], None),
+        *(lengths, finals, never | (following is not None), found.terminal, found.complete, never, never),
+    )
     dataset = Dataset(episodes, source, tuple(found.notes))
     return dataset.without_cut_offs(horizon, only_last=True) if "truncated" in columns else dataset
 

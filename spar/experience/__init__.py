@@ -1,6 +1,5 @@
-"""Live experience: a record for each request, written before the reply and read back as episodes."""
+"""The experience log: a record for each request, written before the reply."""
 
-from spar.experience.reader import ExperienceReader
 from spar.experience.writer import ExperienceWriter
 
-__all__ = ["ExperienceReader", "ExperienceWriter"]
+__all__ = ["ExperienceWriter"]

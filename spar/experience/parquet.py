@@ -3,17 +3,16 @@
 import fcntl
 import signal
 import sys
-from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spar.experience.segments import HEADERS, Columns, frames
+from spar.columns import Table, conformed, nested
+from spar.experience.segments import HEADERS, Frame, frames
 from spar.system.files import write_durably
 
 SCHEMA = pa.schema(
@@ -33,6 +32,9 @@ SCHEMA = pa.schema(
         "late_reward": pa.float64(),
         "event_id": pa.string(),
         "retry": pa.bool_(),
+        "unit": pa.string(),
+        "metrics": pa.map_(pa.string(), pa.float64()),
+        "steady": pa.float64(),
     }
 )
 _GROUP_BYTES = 2**21
@@ -43,53 +45,43 @@ def compact(folder: Path) -> None:
     for path in sorted(path for version in HEADERS for path in folder.glob(f"_*.{version}.log")):
         with suppress(BlockingIOError, FileNotFoundError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            sink, group, done = pa.BufferOutputStream(), [], 0
+            sink, rows = pa.BufferOutputStream(), 0
             with pq.ParquetWriter(sink, SCHEMA, compression="zstd", use_dictionary=False) as writer:
-                for columns in frames(file):
-                    group.append(columns)
-                    if file.tell() > done + _GROUP_BYTES:
-                        writer.write_table(_table(group))
-                        group, done = [], file.tell()
-                if group:
-                    writer.write_table(_table(group))
-            if group or done:
+                while (records := next_group(file)) is not None:
+                    writer.write_table(conformed(records, SCHEMA))
+                    rows += len(records)
+            if rows:
                 write_durably(folder / f"{path.stem.removeprefix('_')}.parquet", sink.getvalue())
             path.unlink()
 
 
-def groups(path: Path, skipped: Collection[str]) -> Iterator[Columns]:
-    with pq.ParquetFile(path) as file:
-        for index in range(file.num_row_groups):
-            names = [name for name in file.schema_arrow.names if name not in skipped]
-            table = file.read_row_group(index, names, use_threads=False)
-            yield {name: _cells(table[name].combine_chunks()) for name in table.column_names}
-
-
-def _table(group: list[Columns]) -> Any:
-    counts, arrays = [len(columns["episode_id"]) for columns in group], []
-    for field in SCHEMA:
-        parts = [columns.get(field.name) for columns in group]
-        if pa.types.is_list(field.type):
-            widths = np.repeat([0 if part is None else part.shape[1] for part in parts], counts)
-            dtype = field.type.value_type.to_pandas_dtype()
-            values = np.concatenate([np.zeros(0, dtype), *(part.ravel() for part in parts if part is not None)])
-            offsets = np.cumsum([0, *widths.tolist()], dtype=np.int32)
-            arrays.append(pa.ListArray.from_arrays(offsets, values, mask=pa.array(widths == 0)))
-        else:
-            cells: list[Any] = []
-            for part, count in zip(parts, counts, strict=True):
-                cells += part if isinstance(part, list) else [part] * count
-            arrays.append(pa.array(cells, field.type))
-    return pa.Table.from_arrays(arrays, schema=SCHEMA)
-
-
-def _cells(column: Any) -> list[Any] | None:
-    if column.null_count == len(column):
+def next_group(file: IO[bytes]) -> Table | None:
+    """The next records of an open segment, with the columns that they use. The file is left after a whole frame."""
+    group, start, end = [], file.tell(), file.tell()
+    for frame in frames(file):
+        group.append(frame)
+        if (end := file.tell()) > start + _GROUP_BYTES:
+            break
+    file.seek(end)
+    if not group:
         return None
-    if not pa.types.is_list(column.type):
-        return list(column.to_pylist())
-    values, ends = column.values.to_numpy(zero_copy_only=False), column.offsets.to_pylist()
-    return [values[start:end] if end > start else None for start, end in pairwise(ends)]
+    counts, used = [len(frame["episode_id"]) for frame in group], set().union(*group)
+    return pa.table({field.name: _column(field, group, counts) for field in SCHEMA if field.name in used})
+
+
+def _column(field: Any, group: list[Frame], counts: list[int]) -> Any:
+    parts = [frame.get(field.name) for frame in group]
+    if pa.types.is_list(field.type):
+        widths = np.repeat([0 if part is None else part.shape[1] for part in parts], counts)
+        given = [part.ravel() for part in parts if part is not None]
+        values = np.concatenate(given, dtype=field.type.value_type.to_pandas_dtype(), casting="unsafe")
+        return nested(values, widths, widths == 0)
+    if list not in set(map(type, parts)):
+        return pa.array(parts, field.type).take(np.repeat(np.arange(len(parts)), counts))
+    cells: list[Any] = []
+    for part, count in zip(parts, counts, strict=True):
+        cells += part if type(part) is list else [part] * count
+    return pa.array(cells, field.type)
 
 
 if __name__ == "__main__":

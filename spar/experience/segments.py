@@ -1,6 +1,7 @@
 """The files of the experience log.
 
-A server appends frames to a segment, `_<start in ns>-<process>.v2.log`, and holds a lock on it. A frame is some
+A server appends frames to a segment, `_<start>-<boot>_<steady start>_<process>.v2.log`, and holds a lock on it. The
+starts are in nanoseconds, by the wall clock and by the steady clock of that boot of the machine. A frame is some
 records as columns: three little-endian 32-bit numbers, a JSON object, and the bytes of the arrays that the object
 describes. The numbers are the lengths of those two parts, and their CRC-32, which format 1 lacks. A segment that
 nobody holds is rewritten as Parquet, with the same records in the same order. The underscore makes pandas skip the
@@ -11,10 +12,9 @@ import logging
 import re
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import repeat
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Required, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 import orjson
@@ -29,35 +29,58 @@ SEGMENT_BYTES = 64 * 2**20
 log = logging.getLogger(__name__)
 _FILE = re.compile(r"_?(\d+-\w+\.v\d+)\.\w+")
 
-Columns = dict[str, Any]
-"""Columns keyed by `Entry`'s fields. Each is a list, an array with a row per record, or one value for all records."""
+T = TypeVar("T")
+Column: TypeAlias = Sequence[T | None] | T | None
+"""A value for each record, or one for all of them."""
 
 
-class Entry(NamedTuple):
-    """A step, the end of an episode, or a late reward."""
+class Columns(TypedDict, total=False):
+    """Some records. Each is a step, the end of an episode, or a late reward."""
 
-    time: float
-    episode_id: str | None = None
-    step: int = 0
+    episode_id: Required[Sequence[str]]
+    step: Column[int]
     """None for a late reward that named no step, unless the server knew that there was only one."""
-    version: int | None = None
-    observation: Array | None = None
-    action: Array | None = None
-    action_mask: Array | None = None
-    log_prob: float | None = None
-    previous_reward: float | None = None
-    context: str | None = None
-    anonymous: bool | None = None
+    version: Column[int]
+    observation: Array | None
+    action: Array | None
+    action_mask: Array | None
+    log_prob: Column[float]
+    previous_reward: Column[float]
+    metrics: Sequence[Mapping[str, float] | None] | None
+    context: Column[str]
+    unit: Column[str]
+    anonymous: Column[bool]
     """The client gave no episode id, so this step may be all that there is."""
-    end: str | None = None
-    late_reward: float | None = None
-    event_id: str | None = None
-    retry: bool | None = None
+    end: Column[str]
+    late_reward: Column[float]
+    event_id: Column[str]
+    retry: Column[bool]
     """False on a step that cannot be a retry. True on a reward for a decision that was asked for again."""
+    time: float
+    steady: float
+    """The seconds on a clock that never steps. The writer adds both times."""
+
+
+Frame = dict[str, Any]
+"""`Columns`, as they are read back."""
+
+
+class Start(NamedTuple):
+    """When a segment began, in nanoseconds. Format 1 has no boot, and only the wall clock."""
+
+    wall: int
+    boot: str
+    steady: int
+
+    @classmethod
+    def of(cls, name: str) -> "Start":
+        wall, _, rest = name.partition("-")
+        boot, steady, _ = rest.split("_") if rest.count("_") == 2 else ("", wall, "")
+        return cls(int(wall), boot, int(steady))
 
 
 def frame(columns: Columns) -> bytes:
-    head: Columns = {"arrays": (described := {})}
+    head: Frame = {"arrays": (described := {})}
     arrays = []
     for name, column in columns.items():
         if type(column) is np.ndarray:
@@ -75,7 +98,7 @@ def _type_name(dtype: np.dtype[Any]) -> str:
     return dtype.str
 
 
-def frames(file: IO[bytes]) -> Iterator[Columns]:
+def frames(file: IO[bytes]) -> Iterator[Frame]:
     """Yields frames until a truncated one, which a crash leaves last. A frame with a bad checksum is skipped."""
     header = HEADERS[file.name.split(".")[-2]]
     while len(numbers := file.read(header.size)) == header.size:
@@ -89,7 +112,7 @@ def frames(file: IO[bytes]) -> Iterator[Columns]:
             )
             continue
         try:
-            columns: Columns = orjson.loads(content[:text])
+            columns: Frame = orjson.loads(content[:text])
         except orjson.JSONDecodeError:
             return
         for name, (dtype, size) in columns.pop("arrays").items():
@@ -98,15 +121,6 @@ def frames(file: IO[bytes]) -> Iterator[Columns]:
         yield columns
 
 
-def entries(columns: Columns) -> Iterator[Entry]:
-    cells = map(columns.get, Entry._fields)
-    return map(Entry._make, zip(*(c if isinstance(c, list | np.ndarray) else repeat(c) for c in cells), strict=False))
-
-
 def names_among(files: Iterable[str]) -> set[str]:
     """The names of the segments among these files, whether open or compacted."""
     return {match[1] for file in files if (match := _FILE.fullmatch(file))}
-
-
-def start_of(name: str) -> float:
-    return int(name.partition("-")[0]) / 1e9

@@ -1,23 +1,22 @@
 """Carrying experience between machines, so that a server needs only its own disk to answer.
 
 In the store, `experience/NAME.parquet` is a finished segment, and `open/NAME~START~END` is a range of the bytes of
-one that is still being written.
+one that is still being written. `open/NAME~done` tells the joiner of a finished segment, so that it need not list
+them all.
 """
 
 import logging
 import os
-import time
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from spar.errors import Unavailable
-from spar.experience.segments import SEGMENT_SECONDS, names_among, start_of
 from spar.system.background import repeating
-from spar.system.files import write_durably
 from spar.system.store import Store
 
 log = logging.getLogger(__name__)
-_SHIP_SECONDS, _LAST_SHIPMENT_SECONDS, _FETCH_SECONDS, _SURVEY_SECONDS = 1, 10, 0.5, 5
+_SHIP_SECONDS, _LAST_SHIPMENT_SECONDS = 1, 10
+_DONE = "~done"
 
 
 class Shipper:
@@ -30,8 +29,9 @@ class Shipper:
         for path in sorted(self._outbox.glob("*.parquet")):
             with suppress(FileNotFoundError):
                 self._store.put(f"experience/{path.name}", path.read_bytes())
+                self._store.put(f"open/{path.stem}{_DONE}", b"")
                 for part in self._store.names("open"):
-                    if part.startswith(f"{path.stem}~"):
+                    if part.startswith(f"{path.stem}~") and not part.endswith(_DONE):
                         self._store.delete(f"open/{part}")
                 path.unlink()
             self._shipped.pop(path.stem, None)
@@ -62,51 +62,34 @@ def shipping(store: Store, outbox: Path) -> AbstractContextManager[None]:
 
 
 class Mirror:
-    """A copy of the store's segments, laid out as a server's own. Several processes may fill one folder."""
+    """Copies of the store's open segments, laid out as a server's own. Several processes may fill one folder."""
 
-    def __init__(self, store: Store, folder: Path, lag: float, since: float) -> None:
-        self._store, self._folder, self._lag, self._since = store, folder, lag, since
-        self._fetched_at = self._surveyed_at = 0.0
-        self._open: set[str] = set()
+    def __init__(self, store: Store, folder: Path) -> None:
+        self._store, self._folder = store, folder
 
-    def fetch(self) -> float:
-        """Returns the time up to which no record should be missing."""
-        if (now := time.time()) > self._fetched_at + _FETCH_SECONDS:
-            self._folder.mkdir(exist_ok=True)
-            parts = self._store.names("open")
-            missed = [part for part in parts if not self._append(part)]
-            if missed or self._open - set(parts) or now > self._surveyed_at + min(_SURVEY_SECONDS, self._lag / 2):
-                self._survey()
-                self._surveyed_at = now
-            self._open, self._fetched_at = set(parts), now
-        return self._fetched_at - self._lag
+    def fetch(self) -> set[str]:
+        """Brings the copies up to date. Returns the names of the segments that are open, or newly finished."""
+        self._folder.mkdir(exist_ok=True)
+        parts = self._store.names("open")
+        finished = {part.removesuffix(_DONE) for part in parts if part.endswith(_DONE)}
+        for part in parts:
+            if part.partition("~")[0] not in finished:
+                self._append(part)
+        for path in self._folder.glob("_*.log"):
+            if not any(part.startswith(f"{path.stem[1:]}~") for part in parts) or path.stem[1:] in finished:
+                path.unlink(missing_ok=True)
+        return {part.partition("~")[0] for part in parts}
 
-    def _append(self, part: str) -> bool:
-        """False if the part has gone, because its segment is finished."""
+    def forget(self, name: str) -> None:
+        """For a segment that has been joined to its end."""
+        self._store.delete(f"open/{name}{_DONE}")
+
+    def _append(self, part: str) -> None:
         name, start, end = part.split("~")
         path = self._folder / f"_{name}.log"
-        size = path.stat().st_size if path.exists() else 0
-        if int(start) <= size < int(end) and self._wanted(name) and not (self._folder / f"{name}.parquet").exists():
-            try:
+        if int(start) <= (path.stat().st_size if path.exists() else 0) < int(end):
+            with suppress(FileNotFoundError):  # the segment has been finished meanwhile
                 content = self._store.get(f"open/{part}")
-            except FileNotFoundError:
-                return False
-            with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                file.seek(int(start))
-                file.write(content)
-        return True
-
-    def _survey(self) -> None:
-        held = names_among(path.name for path in self._folder.glob("*.parquet"))
-        finished = names_among(self._store.names("experience"))
-        for name in filter(self._wanted, finished - held):
-            with suppress(FileNotFoundError):
-                write_durably(self._folder / f"{name}.parquet", self._store.get(f"experience/{name}.parquet"))
-        for name in finished & names_among(path.name for path in self._folder.glob("_*.log")):
-            if (self._folder / f"{name}.parquet").exists():
-                (self._folder / f"_{name}.log").unlink(missing_ok=True)
-        for name in held - finished:
-            (self._folder / f"{name}.parquet").unlink(missing_ok=True)
-
-    def _wanted(self, name: str) -> bool:
-        return start_of(name) + SEGMENT_SECONDS >= self._since
+                with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                    file.seek(int(start))
+                    file.write(content)

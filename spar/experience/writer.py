@@ -4,7 +4,6 @@ import fcntl
 import logging
 import os
 import secrets
-import shutil
 import subprocess
 import sys
 import threading
@@ -12,15 +11,16 @@ import time
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from spar.experience.segments import FORMAT, SEGMENT_BYTES, SEGMENT_SECONDS, frame
+from spar.experience.segments import FORMAT, SEGMENT_BYTES, SEGMENT_SECONDS, Columns, frame
+from spar.system import clocks
+from spar.system.files import require_room
 
 log = logging.getLogger(__name__)
 _CLOSING_SECONDS = 10
 _LOWEST_PRIORITY = 19
-_RESERVE_BYTES, _CHECK_BYTES = 2**26, 2**18
-"""Logging stops with this much room left, or a tenth of a small disk, so that the ledger can still roll back."""
+_CHECK_BYTES = 2**18
 
 
 class ExperienceWriter:
@@ -34,16 +34,17 @@ class ExperienceWriter:
         self._lock = threading.Lock()
         self._compactor: subprocess.Popen[bytes] | None = None
 
-    def append(self, **columns: Any) -> bool:
+    def append(self, **columns: Unpack[Columns]) -> bool:
         """Hand records to the operating system, where they outlive this process. Returns whether it took them."""
         with self._lock:
-            columns["time"] = now = time.time()
+            columns["time"] = time.time()
+            columns["steady"] = now = clocks.steady()
             content = frame(columns)
             try:
                 if self._file is None or now >= self._closes_at or self._size >= SEGMENT_BYTES:
                     self._file = self._next_segment(now)
                 if self._size // _CHECK_BYTES != (self._size + len(content)) // _CHECK_BYTES:
-                    self._require_room()
+                    require_room(self._folder)
                 if self._file.write(content) != len(content):
                     raise OSError("the disk is full")
             except OSError as error:
@@ -73,19 +74,15 @@ class ExperienceWriter:
         if not self.problem and (compactor := self._compact()):
             os.setpriority(os.PRIO_PROCESS, compactor.pid, _LOWEST_PRIORITY)
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._require_room()
+        require_room(self._folder)
         # Locked before it has its name, so that no compaction takes it for an orphan.
         draft = self._folder / f".{secrets.token_hex(8)}.draft"
         file = FileIO(draft, "w")
         fcntl.flock(file, fcntl.LOCK_EX)
-        self._path = draft.replace(self._folder / f"_{int(now * 1e9)}-{os.getpid()}.{FORMAT}.log")
+        name = f"{int(time.time() * 1e9)}-{clocks.boot()}_{int(now * 1e9)}_{os.getpid()}"
+        self._path = draft.replace(self._folder / f"_{name}.{FORMAT}.log")
         self._closes_at, self._size = now + SEGMENT_SECONDS, 0
         return file
-
-    def _require_room(self) -> None:
-        total, _, free = shutil.disk_usage(self._folder)
-        if free < min(_RESERVE_BYTES, total / 10):
-            raise OSError("the disk is full")
 
     def _abandon(self) -> None:
         """Closes the segment after a failed write, because nothing may follow a partial frame."""

@@ -81,12 +81,17 @@ def verify(connection: Connection, earlier_head: str | None) -> Event:
         except ValueError:
             raise Refused(f"The table {table.name} was edited: it holds text that is not JSON.") from None
         for key in stored.keys() | expected.keys():
-            if stored.get(key) != expected.get(key):
+            if _given(stored.get(key)) != _given(expected.get(key)):
                 raise Refused(
                     f"Row {key} of the table {table.name} is not what the audit log wrote: "
                     "it was edited, or the log's last events were removed."
                 )
     return last
+
+
+def _given(row: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A column that a migration added is null in rows that earlier events wrote without it."""
+    return {name: value for name, value in (row or {}).items() if value is not None}
 
 
 def key_of(table: Table) -> str:

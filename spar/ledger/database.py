@@ -1,14 +1,15 @@
 """Reading the ledger, and changing it one audited transaction at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
-from sqlalchemy import Connection, func, inspect, select, text
+from sqlalchemy import Connection, bindparam, func, inspect, select, text
 from sqlalchemy.exc import DBAPIError
 
 from spar.claims import FIRST_COLUMNS
@@ -22,7 +23,11 @@ if TYPE_CHECKING:
 
 Decision = Callable[[State, float], Change | None]
 """A pure function of the state and the time. None changes nothing."""
-Note = TypeVar("Note", bound=Record | str | int)
+Note = TypeVar("Note", bound=BaseModel | str | int)
+Notes = Mapping[str, BaseModel | str | int | None]
+_NOTE = select(schema.notes.c.content).where(schema.notes.c.topic == bindparam("topic"))
+_REVISION = select(func.max(schema.audit_events.c.id))
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 _FEW_EVENTS = 100
 
 
@@ -116,14 +121,28 @@ class Ledger:
         """What the controller has left for other processes, by the rest of each topic. Notes are not audited."""
         with self.transaction() as connection:
             rows = connection.execute(select(schema.notes).where(schema.notes.c.topic.startswith(prefix))).all()
-        return {row.topic.removeprefix(prefix): TypeAdapter(kind).validate_python(row.content) for row in rows}
+        return {row.topic.removeprefix(prefix): _adapter(kind).validate_python(row.content) for row in rows}
 
     def note(self, topic: str, content: Record | str | int | None) -> None:
         """Sets the note on a topic. A `content` of None removes it."""
+        self.set_notes({topic: content})
+
+    def set_notes(self, notes: Notes) -> None:
+        """Sets them all in one transaction."""
         with self.transaction(write=True) as connection:
-            connection.execute(schema.notes.delete().where(schema.notes.c.topic == topic))
-            if content is not None:
-                connection.execute(schema.notes.insert(), {"topic": topic, "content": to_jsonable_python(content)})
+            _set_notes(connection, notes)
+
+    def swap_notes(self, topic: str, expected: str | None, notes: Notes) -> bool:
+        """Sets the notes only if the one on `topic` is as expected. Returns whether it was."""
+        with self.transaction(write=True) as connection:
+            if unchanged := connection.scalar(_NOTE, {"topic": topic}) == expected:
+                _set_notes(connection, notes)
+        return bool(unchanged)
+
+    def read_note(self, topic: str, kind: type[Note]) -> Note | None:
+        with self.transaction() as connection:
+            content = connection.scalar(_NOTE, {"topic": topic})
+        return None if content is None else cast(Note, _adapter(kind).validate_python(content))
 
     def copy_to(self, other: "Ledger") -> None:
         """Copies one consistent snapshot into an empty ledger, in SQLite or PostgreSQL."""
@@ -137,7 +156,7 @@ class Ledger:
 
     def _read(self, connection: Connection) -> State:
         state = self._state
-        revision = connection.scalar(select(func.max(schema.audit_events.c.id))) or 0
+        revision = connection.scalar(_REVISION) or 0
         if revision != state.revision:
             head = stored(Head, connection.execute(select(schema.head)).one())
             floor = connection.execute(select(schema.floors).where(schema.floors.c.id == head.floor_id)).first()
@@ -175,6 +194,14 @@ class Ledger:
 def _revision(connection: Connection) -> str | None:
     made = inspect(connection).has_table("alembic_version")
     return str(connection.scalar(text("SELECT version_num FROM alembic_version"))) if made else None
+
+
+def _set_notes(connection: Connection, notes: Notes) -> None:
+    connection.execute(schema.notes.delete().where(schema.notes.c.topic.in_(notes)))
+    if rows := [
+        {"topic": topic, "content": to_jsonable_python(own)} for topic, own in notes.items() if own is not None
+    ]:
+        connection.execute(schema.notes.insert(), rows)
 
 
 def _write(connection: Connection, row: Row) -> None:

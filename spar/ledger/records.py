@@ -12,7 +12,7 @@ from spar.claims import Calibration, CalibrationClaim, Certificate, Claim, Rule,
 from spar.errors import BadInput, Unavailable
 from spar.record import Record
 from spar.settings import SOURCES, Source, SourceTraits, Switch
-from spar.task import Task, Terms
+from spar.task import Metric, Terms
 
 Role = Literal["client", "viewer", "operator"]
 
@@ -54,6 +54,8 @@ class Head(Record):
     """The version that the last alarm rolled back to. It is cleared when an operator resumes."""
     halt: str | None = None
     """The alarm that no rollback answered. The monitor raises no other until an operator resumes."""
+    halt_unsure: bool | None = None
+    """Whether that alarm came only from abandoned episodes. One from observed returns may then still follow."""
 
 
 class Version(Record):
@@ -108,6 +110,7 @@ class Spending(Record):
     delta: float
     first_seed: int
     started_at: float
+    """For live evidence, on the joiner's clock."""
 
 
 class Trial(Spending):
@@ -137,14 +140,21 @@ class Breach(Record):
     version: int
     description: str
     value: float | None
-    """Its return, if that was under the minimum."""
+    """Its return, if that was under the minimum, or its value of the `metric`."""
     reward_range: tuple[float, float] | None
     """Otherwise, the range that one of its rewards lay outside."""
     dismissed: bool = False
+    episode_id: str | None = None
+    """For a live episode."""
+    metric: str | None = None
 
-    def stands(self, task: Task) -> bool:
+    def stands(self, terms: Terms) -> bool:
         if self.dismissed:
             return False
+        if self.metric is not None:
+            low, high = terms.requirements.metrics.get(self.metric, Metric()).assumed_range
+            return not low <= (self.value or 0) <= high
+        task = terms.task
         if self.value is not None:
             return task.return_range is not None and self.value < task.return_range[0]
         then, now = self.reward_range, task.reward_range
@@ -161,20 +171,6 @@ def stored(kind: type[Written], row: Any) -> Written:
         return kind(**row._mapping)
     except ValidationError:
         raise Unavailable("The ledger holds a row that spar did not write. Run `spar audit verify`.") from None
-
-
-class MonitorNote(Record):
-    """What the monitor has seen of the deployed version."""
-
-    version: int
-    alerted_at: float
-    level: float | None
-    episodes: int
-    missing_rewards: int
-    suspicion: float | None
-    mean: float | None
-    points: list[float]
-    episodes_per_point: int
 
 
 class Event(TypedDict):
@@ -253,8 +249,8 @@ class State:
         """A revocation holds for a digest, under whatever number it comes back."""
         return {version.digest: version.number for version in self.versions.in_stage({Stage.REVOKED})}
 
-    def standing_breaches(self, task: Task) -> list[Breach]:
-        return [breach for breach in self.breaches.values() if breach.stands(task)]
+    def standing_breaches(self, terms: Terms) -> list[Breach]:
+        return [breach for breach in self.breaches.values() if breach.stands(terms)]
 
     def version(self, number: int) -> Version:
         if number not in self.versions:

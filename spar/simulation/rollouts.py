@@ -1,6 +1,7 @@
 """Running a policy in copies of a simulator."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +12,15 @@ import numpy as np
 from spar.arrays import Array
 from spar.episodes import Episode
 from spar.errors import SimulatorFault, first_line
+from spar.metrics import aggregated
 from spar.policy.actions.base import ActionSpace, Distribution, Noise
 from spar.policy.masks import find_mask, mask_method
 from spar.policy.noise import KeyedNoise
 from spar.policy.spec import Spec
 from spar.simulation.environment import Env, make_env
-from spar.task import Task
+from spar.task import Requirements, Task
+
+_NONE = Requirements()
 
 
 class Player(Protocol):
@@ -42,17 +46,19 @@ class _Run:
     observations: list[Array] = field(default_factory=list)
     actions: list[Array] = field(default_factory=list)
     terminated: bool = False
-    flagged: bool = False
+    metrics: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     faulted: bool = False
 
 
 class Simulators:
     """Runs episodes side by side, so that one inference serves a step of them all."""
 
-    def __init__(self, task: Task, folder: Path, bad_event: str | None = None) -> None:
-        self._task, self._folder, self._bad_event = task, folder, bad_event
+    def __init__(self, task: Task, folder: Path, requirements: Requirements = _NONE) -> None:
+        self._task, self._folder, self._requirements = task, folder, requirements
+        self._metrics = requirements.needed_metrics
         self.envs: list[Env] = []
-        self.saw_bad_event_key = False
+        self.unreported = {name for name, metric in self._metrics.items() if metric.default is None}
+        """The needed metrics that no step's `info` has had yet."""
 
     def reserve(self, count: int, on_each: Callable[[], None] = lambda: None) -> None:
         while len(self.envs) < count:
@@ -100,7 +106,8 @@ class Simulators:
                 complete=not run.faulted,
                 faulted=run.faulted,
                 context=run.context,
-                flagged=run.flagged,
+                flagged=any(run.metrics.get(self._requirements.bad_event or "", ())),
+                metrics=self._values(run),
             )
             for run, final in zip(runs, finals, strict=True)
         ]
@@ -108,6 +115,15 @@ class Simulators:
     def close(self, keep: int = 0) -> None:
         while len(self.envs) > keep:
             self.envs.pop().close()
+
+    def _values(self, run: _Run) -> dict[str, float]:
+        self.unreported -= run.metrics.keys()
+        values = {}
+        for name, metric in self._requirements.limited_metrics.items():
+            if not np.isfinite(steps := np.array(run.metrics.get(name, ()), float)).all():
+                raise SimulatorFault(f"The simulator's info has a value of {name} that is not finite.")
+            values[name] = float(aggregated(steps, np.zeros(len(steps), int), 1, metric)[0])
+        return values
 
     def _start(self, env: Env, seed: int) -> _Run:
         observation, info = env.reset(seed=seed)
@@ -130,16 +146,16 @@ class Simulators:
             for index in np.flatnonzero(~faults).tolist():
                 runs[index].observations.append(observations[index])
                 runs[index].actions.append(actions[index].copy())  # a simulator may write to what it is given
-        horizon, event, going = self._task.horizon, self._bad_event, []
+        horizon, metrics, going = self._task.horizon, self._metrics, []
         for index, (run, action, fault) in enumerate(zip(runs, actions, faults.tolist(), strict=True)):
             if fault:
                 run.faulted = True
                 continue
             run.observation, reward, terminated, truncated, run.info = run.env.step(action)
             run.rewards.append(float(reward))
-            if event in run.info:
-                self.saw_bad_event_key = True
-                run.flagged |= bool(run.info[event])
+            for name in metrics:
+                if name in run.info:
+                    run.metrics[name].append(float(run.info[name]))
             if terminated:
                 run.terminated = True
             elif not truncated and len(run.rewards) != horizon:

@@ -27,8 +27,14 @@ class Store:
                     file.write(content)
 
     def get(self, name: str) -> bytes:
-        with self._reaching(), self._files.open_input_file(f"{self._root}/{name}") as file:
+        with self.opened(name) as file:
             return bytes(file.read())
+
+    @contextmanager
+    def opened(self, name: str) -> Iterator[Any]:
+        """As an Arrow file, from which parts can be read."""
+        with self._reaching(), self._files.open_input_file(f"{self._root}/{name}") as file:
+            yield file
 
     def names(self, folder: str) -> list[str]:
         from pyarrow.fs import FileSelector

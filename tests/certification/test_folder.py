@@ -17,7 +17,6 @@ def test_stored_evidence_opens_and_verifies_after_a_column_is_added(tmp_path, mo
     certificate = judged.certificate()
     wider = np.dtype([*outcomes.OUTCOME.descr, ("cluster", "<i8")])
     monkeypatch.setattr(outcomes, "OUTCOME", wider)
-    monkeypatch.setattr("spar.certification.judge.NOTHING", np.zeros(0, wider))
     evidence = outcomes.with_columns(*ledger.evidence(1))
     assert (evidence["return"].all(), evidence["cluster"].any(), len(evidence)) == (True, False, judged.episodes)
     folder.export(tmp_path / "out", certificate, evidence, None)

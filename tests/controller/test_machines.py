@@ -55,10 +55,13 @@ def test_a_policy_reaches_other_machines_and_their_episodes_raise_an_alarm(tmp_p
             for _ in range(20):
                 one.end(other.step(one.start([1.0]), [1.0], 0.25), [1.0], 0.5, terminated=True)
             rig.eventually(lambda: one.decide([1.0]).version == other.decide([1.0]).version == 1)
-    assert workspace.store.names("open") == []
-    reader, whole = Workspace(machine(workspace, "late")).reader(horizon=None, in_start_order=False), []
-    rig.eventually(lambda: whole.extend(e.rewards.tolist() for e in reader.poll() if e.complete) or len(whole) >= 20)
-    assert whole == [[0.25, 0.5]] * 20
+    late = Workspace(machine(workspace, "late"))  # it takes the join over, with none of the joiner's files
+
+    def whole():
+        return [episode.rewards.tolist() for episode in rig.joined(late) if episode.complete]
+
+    rig.eventually(lambda: len(whole()) >= 20 and not workspace.store.names("open"))
+    assert whole() == [[0.25, 0.5]] * 20
 
 
 def test_actions_go_on_while_the_database_is_down_and_all_recovers(tmp_path, postgres, monkeypatch):

@@ -10,7 +10,7 @@ from spar.controller.monitor import Monitor
 from spar.controller.operator.status import status
 from spar.controller.rules import promotion
 from spar.ledger import Stage
-from spar.ledger.records import MonitorNote
+from spar.ledger.notes import MonitorNote
 from tests import rig, services, tasks
 
 

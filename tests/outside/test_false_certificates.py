@@ -2,7 +2,6 @@
 
 import csv
 import time
-from contextlib import closing
 
 import gymnasium
 import httpx
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 
 from spar.controller import actions
-from spar.controller.loop import Controller
 from spar.controller.monitor import Monitor
 from spar.errors import Refused
 from tests import graphs, rig, tasks
@@ -106,31 +104,33 @@ def test_every_fault_in_one_batch_counts_in_its_context(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["canary", "off_policy"])
-def test_a_bad_event_that_live_episodes_cannot_report_is_not_certified(tmp_path, source):
+def test_a_bad_event_that_live_episodes_do_not_report_is_not_certified(tmp_path, source):
     requirements = {"bad_event": "collision", "bad_event_rate": 0.1}
     gate = {"floor": 0.1, "evidence": source}
     workspace = rig.make_workspace(
         tmp_path, tasks.threshold(1), BANDIT, gate=gate, requirements=requirements, policy=EXPLORING
     )
+    with rig.served(workspace) as client:
+        client.post("/v1/act", json={"observation": [1], "episode_id": "a"})
+        client.post("/v1/episodes/a/end", json={"reward": 1, "metrics": {"colision": 1}})
     number = rig.offer(workspace, tasks.threshold(0))
-    with closing(Controller(workspace)) as controller:
-        controller.tick()
-    assert "cannot report the bad event 'collision'" in rig.version(workspace, number).reason
+    rig.settle(workspace)
+    assert "reported the metric 'collision'" in rig.version(workspace, number).reason
     assert workspace.ledger.state().head.trials == 0
 
 
 def test_an_episode_that_ends_early_and_does_not_say_why_may_have_fallen(tmp_path):
-    workspace = rig.make_workspace(tmp_path, base={})
+    workspace = rig.make_workspace(tmp_path, base={"task": {"horizon": 5}})
     with rig.served(workspace) as client:
         for name, ending in {"silent": {}, "out of time": {"terminated": False}}.items():
             client.post("/v1/act", json={"observation": [1], "episode_id": name})
             client.post(f"/v1/episodes/{name}/end", json={"reward": 1} | ending)
-    assert [episode.flagged for episode in workspace.reader(horizon=5, in_start_order=True).poll()] == [True, False]
+    assert [episode.flagged for episode in rig.joined(workspace)] == [True, False]
 
 
 @pytest.mark.parametrize("step", [None, 0])
 @pytest.mark.parametrize("rewards_wait", [False, True])
-def test_a_user_s_visits_under_one_id_never_pool_their_rewards(tmp_path, step, rewards_wait):
+def test_a_user_s_visits_under_one_id_never_pool_their_rewards(tmp_path, clock, step, rewards_wait):
     workspace = rig.make_workspace(tmp_path, base=BANDIT, server={"reward_window": 5})
     with rig.served(workspace) as client:
         for turn in sorted(range(12), key=lambda turn: rewards_wait and turn % 2):
@@ -141,13 +141,13 @@ def test_a_user_s_visits_under_one_id_never_pool_their_rewards(tmp_path, step, r
                     client.post("/v1/act", json={"observation": [1], "episode_id": "ann", "step": step}).json()["step"]
                     == 0
                 )
-    time.sleep(5)
-    rewards = [episode.rewards.item() for episode in workspace.reader(horizon=1, in_start_order=True).poll()]
+    clock.passes(6)
+    rewards = [episode.rewards.item() for episode in rig.joined(workspace)]
     assert np.isnan(rewards).all() if rewards_wait else rewards == [0.25] * 6
 
 
 @pytest.mark.parametrize("way", ["late", "end"])
-def test_one_click_among_identical_visits_is_not_the_reward_of_a_single_decision(tmp_path, way):
+def test_one_click_among_identical_visits_is_not_the_reward_of_a_single_decision(tmp_path, clock, way):
     workspace = rig.make_workspace(tmp_path, base=BANDIT, server={"reward_window": 3})
     with rig.served(workspace) as client:
         for name, visits in (("ann", 4), ("bob", 1)):
@@ -157,8 +157,8 @@ def test_one_click_among_identical_visits_is_not_the_reward_of_a_single_decision
                 client.post("/v1/rewards", json={"episode_id": name, "value": 1})
             else:
                 client.post(f"/v1/episodes/{name}/end", json={"reward": 1})
-    time.sleep(3)
-    rewards = [episode.rewards.item() for episode in workspace.reader(horizon=1, in_start_order=True).poll()]
+    clock.passes(4)
+    rewards = [episode.rewards.item() for episode in rig.joined(workspace)]
     np.testing.assert_equal(rewards, [np.nan, 1])
 
 
@@ -167,7 +167,7 @@ def test_at_a_horizon_of_one_the_next_visit_may_bring_the_last_one_s_reward(tmp_
     with rig.served(workspace) as client:
         for reward in (None, 0.25, 0.5, 1):
             client.post("/v1/act", json={"observation": [1], "episode_id": "ann", "reward": reward})
-    assert [e.rewards.item() for e in workspace.reader(horizon=1, in_start_order=True).poll()] == [0.25, 0.5, 1]
+    assert [e.rewards.item() for e in rig.joined(workspace)] == [0.25, 0.5, 1]
 
 
 def test_a_return_under_the_minimum_is_remembered_until_the_range_is_widened(tmp_path, database):

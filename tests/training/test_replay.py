@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from spar.episodes import Episode
+from spar.episodes import Episode, Episodes
 from spar.policy.spec import Spaces
 from spar.training.config import Config
 from spar.training.replay import Replay
@@ -19,8 +19,7 @@ def episode(first=0, rewards=(1, 1, 1, 1), **ending):
 def transitions(*episodes):
     """observation → (reward, discount, next observation)"""
     memory = replay()
-    for each in episodes:
-        memory.add(each)
+    memory.add(Episodes.of(episodes))
     batch = memory.sample(500, (250,))
     rows = zip(batch.observations, batch.rewards, batch.discounts, batch.next_observations, strict=True)
     return {first.item(): tuple(value.item() for value in rest) for first, *rest in rows}
@@ -47,7 +46,7 @@ def test_a_missing_reward_is_not_learned_from():
 
 def test_memory_is_bounded_and_batches_mix_old_with_recent():
     memory = replay(200 * 20 / 2**20)
-    memory.add(episode(rewards=np.zeros(500), terminated=True), recent=False)
-    memory.add(episode(1000, rewards=[0], terminated=True))
+    memory.add(Episodes.of([episode(rewards=np.zeros(500), terminated=True)]), recent=False)
+    memory.add(Episodes.of([episode(1000, rewards=[0], terminated=True)]))
     assert len(memory) == 100
     assert (memory.sample(1000, (750,)).observations == 1000).float().mean() == pytest.approx(0.75, abs=0.02)

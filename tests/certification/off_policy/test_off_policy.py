@@ -14,6 +14,7 @@ from spar.certification.off_policy import Evaluator, Log
 from spar.certification.off_policy.diagnosis import Diagnosis
 from spar.claims import Claim
 from spar.controller.terminal import follow
+from spar.episodes import Episodes
 from spar.errors import BadInput, Refused
 from spar.policy.runner import Runner
 from spar.policy.spec import Spaces
@@ -49,6 +50,7 @@ def play(policy, count, horizon=3, shift=0.0, seed=0):
         ends.any(axis=1),
         np.full(count, -1),
         np.zeros(count, int),
+        np.zeros((count, 0)),
     )
 
 
@@ -194,7 +196,7 @@ def test_a_recurrent_candidate_is_weighted_with_the_state_that_it_would_have_had
         for episode, mean in zip(episodes, means, strict=True)
     ]
     task = Task(return_range=(0, 10))
-    log = Log.of(episodes, runner.spec, Terms(task=task))
+    log = Log.of(Episodes.of(episodes), runner.spec, Terms(task=task))
     assert Evaluator(policy, task).outcomes(log, 0)["weight"] == pytest.approx(1, abs=0.02)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from spar.controller import actions
+from spar.controller.monitor import Monitor
 from spar.controller.rules import promotion
 from spar.controller.workspace import backup, retention
 from spar.errors import BadInput
@@ -14,7 +15,7 @@ from tests import rig, tasks
 
 
 def episodes(workspace):
-    return [episode.rewards.tolist() for episode in workspace.reader(horizon=None, in_start_order=True).poll()]
+    return [episode.rewards.tolist() for episode in rig.joined(workspace)]
 
 
 def test_a_backup_moves_a_running_workspace_to_shared_storage_and_back(workspace, tmp_path, postgres, monkeypatch):
@@ -54,20 +55,28 @@ def test_a_backup_and_a_restore_overwrite_nothing_and_half_an_archive_leaves_not
         assert not (tmp_path / "new").exists()
 
 
-def test_retention_deletes_old_experience_but_none_that_an_open_trial_needs(tmp_path):
+def test_retention_deletes_old_experience_but_none_that_is_unwatched_or_that_an_open_trial_needs(tmp_path, clock):
     workspace = rig.make_workspace(
         tmp_path, base={"task": {"return_range": (0, 10)}}, gate={"floor": 6, "evidence": "canary"}
     )
+
+    def left():
+        retention.prune(workspace, time.time() - 60)
+        return [len(workspace.store.names(folder)) for folder in ("experience", "episodes")]
+
     with rig.served(workspace) as client:
         rig.play(client, tasks.Copy(), 0)
-    retention.prune(workspace, time.time())
+    clock.passes(3600)
+    assert left() == [1, 0]
+    joined = workspace.joined()
+    rig.eventually(lambda: not joined.join(seal=True))
+    assert left() == [0, 1]
+    Monitor(workspace).tick()
     number = rig.offer(workspace, tasks.linear(0.9))
     rig.tick_until(rig.Controller(workspace), lambda: rig.version(workspace, number).trial)
-    retention.prune(workspace, time.time() + 3600)
-    assert len(episodes(workspace)) == 1
+    assert left() == [0, 1]
     actions.commit(workspace, promotion.Reject(number))
-    retention.prune(workspace, time.time() + 3600)
-    assert episodes(workspace) == []
+    assert (left(), episodes(workspace)) == ([0, 0], [])
 
 
 @pytest.mark.usefixtures("database")

@@ -3,7 +3,6 @@ import sys
 
 import pytest
 
-from spar.experience import ExperienceReader, ExperienceWriter
 from spar.policy.runner import Runner
 from spar.policy_server.engine.acting import Acting
 from spar.policy_server.engine.counters import ACTIONS, LOST
@@ -11,9 +10,9 @@ from spar.policy_server.engine.deployment import Served, View
 from spar.policy_server.engine.episode_table import EpisodeTable
 from spar.policy_server.engine.rewards import Rewards
 from spar.policy_server.engine.steps import Conflict, Invalid, Step
-from spar.policy_server.http.messages import Act
-from spar.settings import ServerSettings
+from spar.policy_server.http.messages import Act, ActBatch
 from tests import tasks
+from tests.logs import Site
 from tests.rig import policy_of
 
 
@@ -24,8 +23,8 @@ class Fixed:
         return view.incumbent
 
 
-def test_it_plays_and_logs_an_episode_with_no_server_and_no_ledger(tmp_path):
-    counts, log = [0.0] * (LOST + 1), ExperienceWriter(tmp_path)
+def test_it_plays_and_logs_an_episode_with_no_server_and_no_ledger(tmp_path, clock):
+    counts, log = [0.0] * (LOST + 1), (site := Site(tmp_path / "site", clock)).writer
     parts = Fixed(), EpisodeTable(memoryview(bytearray(3200)), timeout=60), log, counts
     acting = Acting(*parts)
 
@@ -39,13 +38,14 @@ def test_it_plays_and_logs_an_episode_with_no_server_and_no_ledger(tmp_path):
     assert Rewards(*parts, window=1).end("a", reward=3, terminated=True) == 2
     with pytest.raises(Conflict, match="has ended"):
         act(observation=[0], step=2)
-    (episode,) = ExperienceReader(tmp_path, ServerSettings(), in_start_order=True).poll()
+    (episode,) = site.episodes()
     log.close()
     assert (episode.rewards.tolist(), episode.terminated, counts[ACTIONS]) == ([2, 3], True, 2)
 
 
 def test_a_step_has_the_fields_of_a_request_in_their_order():
     assert Step._fields == tuple(Act.model_fields)
+    assert [name.rstrip("s") for name in ActBatch.model_fields] == [name.rstrip("s") for name in Step._fields]
 
 
 def test_it_loads_no_web_framework_and_no_database():

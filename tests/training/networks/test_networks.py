@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from spar.episodes import Episode
+from spar.episodes import Episode, Episodes
 from spar.policy.loading import make_policy
 from spar.policy.runner import Runner
 from spar.policy.spec import Spaces
@@ -36,7 +36,11 @@ def policy():
 def replay():
     torch.manual_seed(0)
     replay, rng = Replay(SPACES, Config(), 1), np.random.default_rng(0)
-    replay.add(Episode(OBSERVATIONS, rng.uniform(SPACES.low, SPACES.high, (256, 2)), rng.random(256), terminated=True))
+    replay.add(
+        Episodes.of(
+            [Episode(OBSERVATIONS, rng.uniform(SPACES.low, SPACES.high, (256, 2)), rng.random(256), terminated=True)]
+        )
+    )
     return replay
 
 

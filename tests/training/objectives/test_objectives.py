@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from spar.episodes import Episode
+from spar.episodes import Episode, Episodes
 from spar.policy.loading import make_policy
 from spar.policy.spec import Spaces
 from spar.settings import PolicySettings, TrainingSettings
@@ -94,7 +94,7 @@ def bandit_learner(config, device="cpu", steps=2000):
     torch.manual_seed(0)
     rng, replay = np.random.default_rng(0), Replay(SPACES, config, 1, torch.device(device))
     for state, action in rng.uniform(-1, 1, (steps, 2, 1, 1)):
-        replay.add(Episode(state, action, 1 - np.abs(action - state)[0], terminated=True))
+        replay.add(Episodes.of([Episode(state, action, 1 - np.abs(action - state)[0], terminated=True)]))
     graph = initial_graph(SPACES, np.zeros(1), np.ones(1), 32, rng)
     actor = Actor(make_policy(graph, PolicySettings(), SPACES), torch.device(device))
     return Learner(actor, replay, config)

@@ -11,6 +11,7 @@ def upgrade() -> None:
     op.add_column("evidence", Column("episodes", Integer))
     op.add_column("evidence", Column("columns", JSON))
     op.execute("UPDATE evidence SET episodes = length(outcomes) / 46")  # the bytes in a row of the first columns
+    op.add_column("head", Column("halt_unsure", Boolean))
     op.create_table(
         "breaches",
         Column("number", Integer, primary_key=True, autoincrement=False),
@@ -19,4 +20,6 @@ def upgrade() -> None:
         Column("value", Double),
         Column("reward_range", JSON),
         Column("dismissed", Boolean, nullable=False),
+        Column("episode_id", Text),
+        Column("metric", Text),
     )
