@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -26,7 +27,6 @@ from spar import Client, SparError
 from spar.controller.operator.status import status
 from spar.controller.terminal import say
 from spar.controller.workspace.init import create_workspace
-from spar.experience.parquet import compact
 from spar.ledger import schema
 from spar.settings import Settings
 from spar.workspace import Workspace
@@ -48,6 +48,7 @@ class Site:
 
     def __init__(self, folder: Path, scratch: Path) -> None:
         own = {"task": corridor.TASK.model_dump(), "gate": {"floor": 0.5, "workers": 1}}
+        own["server"] = {"episode_timeout": 20, "reward_window": 10}
         self.workspace = create_workspace(folder, Settings.layered(own), walker(scratch / "first.onnx", 0))
         self.ports, self.log, self._scratch = [free_port(), free_port()], scratch / "log", scratch
         self._commands = {f"serve {at}": ["serve", "--port", str(port)] for at, port in enumerate(self.ports)}
@@ -55,6 +56,7 @@ class Site:
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.stopped: set[str] = set()
         self.steps: list[tuple[str, int, int]] = []
+        self.rewards: list[tuple[str, int, float]] = []
         self.acts: list[str] = []
         self.risks: list[float] = []
         self.failed = 0
@@ -128,10 +130,15 @@ class Site:
                 while not over:
                     self.steps.append((reply.episode_id, reply.step, reply.version))
                     observation, reward, over, _, _ = env.step(int(reply.action))
+                    earned, late = (reply.episode_id, reply.step, reward + random.random() / 1e4), random.random() < 0.3
                     if over:
-                        client.end(reply, observation, reward, terminated=True)
+                        client.end(reply, observation, None if late else earned[2], terminated=True)
                     else:
-                        reply = client.step(reply, observation, reward)
+                        reply = client.step(reply, observation, None if late else earned[2])
+                    if late:
+                        for _ in range(random.choice([1, 1, 2])):  # some are sent twice
+                            client.reward(earned[0], earned[2], step=earned[1], event_id=str(earned[1]))
+                    self.rewards.append(earned)
             except (SparError, OSError):
                 self.failed += 1
 
@@ -154,16 +161,29 @@ def with_descendants(pid: int) -> Iterator[int]:
 def kills(folder: Path, arguments: argparse.Namespace) -> None:
     with Site(folder / "workspace", folder) as site:
         site.operating.set()
-        done = 0
+        done = controllers = 0
         while done < arguments.kills:
             time.sleep(random.expovariate(1 / arguments.pause))
             with suppress(OSError):
                 alive = [process.pid for process in list(site.processes.values()) if process.returncode is None]
-                os.kill(random.choice([pid for parent in alive for pid in with_descendants(parent)]), signal.SIGKILL)
-                done += 1
+                victim = random.choice([pid for parent in alive for pid in with_descendants(parent)])
+                joins = victim in (site.processes[f"control {at}"].pid for at in range(2))
+                os.kill(victim, signal.SIGKILL)
+                done, controllers = done + 1, controllers + joins
     ledger = Workspace(site.workspace.folder).ledger
-    compact(site.workspace.experience)
-    table = pq.read_table(site.workspace.experience, columns=["episode_id", "step", "version"]).to_pydict()
+    time.sleep(21)  # for the episodes that were left open
+    joined = site.workspace.joined()
+    while joined.join(seal=True):
+        pass
+    steps, rewards = Counter[tuple[str, int, int]](), Counter[tuple[str, int, float]]()
+    columns = ["episode_id", "first_step", "version", "rewards"]
+    for name, first, version, own in zip(
+        *pq.read_table(folder / "workspace/episodes", columns=columns).to_pydict().values(), strict=True
+    ):
+        steps.update((name, step, version) for step in range(first, first + len(own)))
+        rewards.update((name, step, reward) for step, reward in enumerate(own, first))
+    strays = pq.read_table(folder / "workspace/stray_rewards").to_pylist()
+    stray = Counter((row["episode_id"], row["step"], row["value"]) for row in strays if row["fate"] != "duplicate")
     events, state = list(ledger.events()), ledger.state()
     kinds, served = [event["kind"] for event in events], {version for *_, version in site.steps}
     uncertified = sum(state.versions[number].verdict != "pass" for number in served - {1})
@@ -171,7 +191,9 @@ def kills(folder: Path, arguments: argparse.Namespace) -> None:
         spent = sum(row.delta for row in connection.execute(schema.trials.select()))
     say(
         f"{done} kills, {kinds.count('promoted')} promotions, {kinds.count('rolled_back')} rollbacks.",
-        f"Steps lost: {len(set(site.steps) - set(zip(*table.values(), strict=True)))} of {len(site.steps):,}.",
+        f"Steps in the table exactly once: {sum(steps[own] == 1 for own in site.steps):,} of {len(site.steps):,}.",
+        f"Rewards likewise: {sum(rewards[own] + stray[own] == 1 for own in site.rewards):,} of {len(site.rewards):,}.",
+        f"Of those, strays: {sum(stray[own] for own in site.rewards)}. Controllers killed: {controllers}.",
         f"Acts lost: {len(set(site.acts) - {event['reason'] for event in events})} of {len(site.acts)}.",
         f"Uncertified versions served: {uncertified} of {len(served)}.",
         f"Risk refunded: {site.risks != sorted(site.risks) or not np.isclose(spent, state.head.risk_spent)}.",
@@ -246,7 +268,7 @@ def damage(folder: Path, _: argparse.Namespace) -> None:
         site.stopped.add("serve 0")
         (server := site.processes["serve 0"]).kill()
         server.wait()
-        for segment in workspace.experience.glob(f"_*-{server.pid}.v2.log"):
+        for segment in workspace.experience.glob(f"_*_{server.pid}.v2.log"):
             os.truncate(segment, segment.stat().st_size - 7)
         site.stopped.clear()
         site.promote()

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from itertools import islice
 
 import numpy as np
+import pyarrow.compute as pc
 
 from spar.certification.breaches import Outlier, outliers
 from spar.columns import Table, numbers
@@ -17,7 +18,7 @@ from spar.record import Record
 from spar.workspace import Workspace
 
 TOPIC = "breach scan"
-_COLUMNS = (*SCORED, "metrics", "episode_id", "time", "version", "closed")
+_COLUMNS = (*SCORED, "return", "metrics", "episode_id", "time", "version", "closed")
 _NAMED, _UNNOTED_ROWS = 10, 10_000
 """A flood is recorded by its first few episodes and its lowest, so that it delays no rollback."""
 _recording = threading.Lock()
@@ -51,6 +52,11 @@ class BreachScan:
     def _outliers(self, rows: Table, most: int | None = None) -> list[Outlier]:
         terms = self._workspace.settings.terms
         if terms.task.return_range is None:
+            return []
+        low, (worst, _) = terms.task.return_range[0], terms.task.reward_range or (-np.inf, 0)
+        lowest = pc.min(pc.list_flatten(rows["rewards"])).as_py()
+        plain = not terms.requirements.limited_metrics and (lowest is None or lowest >= worst)
+        if plain and numbers(rows, "return", low).min() >= low:
             return []
         outcomes = Outcomes(rows, terms.task)
         counted = ~outcomes.fragment & (numbers(rows, "closed") >= self._joined.watched_from)

@@ -48,7 +48,7 @@ class TooLateRewards:
         return int((harmful & (self._started >= self._since) & (self._started <= last)).sum())
 
     def patience(self, lead: float) -> int:
-        """How long after an episode's start to wait for its late penalties: until 95% of the recent ones had come."""
+        """How long after an episode's start to wait for its late penalties: a quarter over what 95% of them took."""
         closed = numbers(self._rows, "closed")
         if not (harmful := ((self._losses > 0) | self._measured) & (closed > self._since - _LOOK_BACK)).any():
             return 0
@@ -56,7 +56,7 @@ class TooLateRewards:
         episodes = joined.checkpoint.extents[EPISODES].rows - joined.row_at(EPISODES, self._started[harmful].min())
         if not self._measured[harmful].any() and self._losses[harmful].sum() < _NEGLIGIBLE * lead * episodes:
             return 0
-        return min(int(np.quantile((closed - self._started)[harmful], 0.95)), _MOST_PATIENCE)
+        return min(int(1.25 * np.quantile((closed - self._started)[harmful], 0.95)), _MOST_PATIENCE)
 
     def added_to(self, episodes: Episodes, rows: Table) -> Episodes:
         """The episodes of these rows of the table, as they would be had these rewards been in time."""

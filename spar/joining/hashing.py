@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from spar.arrays import Array
-from spar.columns import matrix
 
 _ODD, _SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 _MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
@@ -14,7 +13,7 @@ _MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
 def hash_texts(texts: Any, seeds: Array | int) -> Array:
     """64 bits for each string of an Arrow array. With random seeds, nobody can choose two that collide."""
     offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset).astype(np.int64)
-    content = bytes(memoryview(texts.buffers()[2] or b"")[offsets[0] : offsets[-1]]) + bytes(8)
+    content = b"".join([memoryview(texts.buffers()[2] or b"")[offsets[0] : offsets[-1]], bytes(8)])
     words = np.ndarray(len(content) - 7, "<u8", content, strides=(1,))  # one from each byte
     starts, left = offsets[:-1] - offsets[0], np.diff(offsets)
     hashes = _mixed(left.view(np.uint64) ^ np.asarray(seeds, np.int64).view(np.uint64))
@@ -34,9 +33,11 @@ def hash_texts(texts: Any, seeds: Array | int) -> Array:
 
 def hash_lists(lists: Any) -> Array:
     """32 bits for each list of doubles in an Arrow array, and zero for a null."""
-    rows = matrix(lists).view(np.uint64)
+    hashes, given = np.zeros(len(lists), np.int32), lists.is_valid().to_numpy(zero_copy_only=False)
+    rows = lists.flatten().to_numpy().view(np.uint64).reshape(given.sum(), -1)
     weights = _mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    return np.asarray((np.einsum("ij,j->i", rows ^ (rows >> _SHIFT), weights) >> _SHIFT).astype(np.int32))
+    hashes[given] = (np.einsum("ij,j->i", rows ^ (rows >> _SHIFT), weights) >> _SHIFT).astype(np.int32)
+    return hashes
 
 
 def _mixed(bits: Array) -> Array:

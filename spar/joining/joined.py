@@ -30,6 +30,7 @@ class Joined:
     def __init__(self, ledger: Ledger, store: Store, folder: Path, settings: Settings) -> None:
         self._ledger, self.store, self._folder, self._settings = ledger, store, folder, settings
         self.checkpoint = Checkpoint.latest(ledger)
+        self.shared = settings.storage.files is not None
         self._joiner: Joiner | None = None
 
     @property
@@ -158,7 +159,7 @@ class Cursor:
             part for run in self._joined.checkpoint.runs[self._table] for part in run if part.high >= self.row
         ):
             try:
-                rows = packs.fetch(self._joined.store, part)
+                rows = packs.fetch(self._joined.store, part, self._joined.shared)
             except FileNotFoundError:  # it has been merged or sealed meanwhile
                 if not self._joined.reload():
                     raise

@@ -63,6 +63,7 @@ class Joiner:
         segments = folder / ("mirror" if shared else "experience")
         self._log = LogReader(store, segments, shared, self._clock, state.bookmarks, self._unjoined)
         self._noted_at = -np.inf
+        np.empty(2**25 - 2**16, np.uint8)  # once glibc has freed a block this large, it reuses memory between batches
 
     @property
     def health(self) -> JoinNote:

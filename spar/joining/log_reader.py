@@ -91,8 +91,8 @@ class _Segment:
             self._parquet, before = self._parquet or pq.ParquetFile(pa.BufferReader(content)), 0
             for at in range(self._parquet.num_row_groups):
                 if (before := before + (rows := self._parquet.metadata.row_group(at).num_rows)) > self._read:
-                    group = self._parquet.read_row_group(at, use_threads=False).slice(rows - (before - self._read))
-                    return group.select([name for name in group.column_names if group[name].null_count < len(group)])
+                    group = self._parquet.read_row_group(at, _used(self._parquet.metadata.row_group(at)), False)
+                    return group.slice(rows - (before - self._read))
         except (pa.ArrowException, OSError) as error:
             log.error("The rest of the segment %s is damaged, and is not joined: %s", self.name, first_line(error))
         self.finished, self._parquet = True, None
@@ -106,6 +106,13 @@ class _Segment:
         return np.maximum(
             np.minimum.accumulate(np.minimum(steady + offset, self._clock.now())[::-1])[::-1], self.frontier
         )
+
+
+def _used(group: Any) -> list[str]:
+    """The columns of a row group that are not all null."""
+    columns = map(group.column, range(group.num_columns))
+    used = (own for own in columns if not own.is_stats_set or own.statistics.null_count < own.num_values)
+    return list(dict.fromkeys(own.path_in_schema.partition(".")[0] for own in used))
 
 
 class LogReader:

@@ -79,8 +79,8 @@ class Packs:
         return {path.name for path in self._folder.glob("[!.]*")}
 
 
-def fetch(store: Store, part: Part) -> Table:
-    """For a reader, which needs one part and not its whole pack."""
-    with store.opened(f"{FOLDER}/{part.pack}") as file:
+def fetch(store: Store, part: Part, shared: bool) -> Table:
+    """For a reader, which needs one part and not its whole pack. Another machine could delete a mapped file."""
+    with store.opened(f"{FOLDER}/{part.pack}", mapped=not shared) as file:
         file.seek(part.offset)
         return pa.ipc.open_stream(file.read_buffer(part.size)).read_all()

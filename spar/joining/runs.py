@@ -8,10 +8,11 @@ import numpy as np
 from spar.arrays import Array, spans
 from spar.columns import Table, concatenated, taken
 from spar.joining.checkpoint import Part, Run
+from spar.joining.key_filter import KeyFilter
 from spar.joining.packs import Packs
 
 LEAST, MOST = -(2**63), 2**63 - 1
-_FAN_OUT, _SMALLEST_BYTES, _PART_BYTES = 4, 2**15, 2**23
+_FAN_OUT, _SMALLEST_BYTES, _PART_BYTES = 5, 2**15, 2**23
 
 
 def keys_of(table: Table) -> Array:
@@ -36,6 +37,7 @@ class Runs:
         self.runs = list(runs)
         self._packs, self._largest_run, self._mark, self._latest_only = packs, largest_run, mark, latest_only
         self._unwritten: list[Table] = []
+        self._filter: KeyFilter | None = None
 
     @property
     def parts(self) -> list[Part]:
@@ -53,6 +55,8 @@ class Runs:
         """Its first column is the key, by which it must be sorted."""
         if len(table):
             self._unwritten.append(table)
+            if self._filter:
+                self._filter.add(keys_of(table))
 
     def rows(self, keys: Array) -> Table:
         """All rows with these keys, which are sorted and distinct. A key's rows are in the order that they came."""
@@ -68,8 +72,12 @@ class Runs:
         return sizes
 
     def latest(self, keys: Array) -> tuple[Array, Table]:
-        """Which of these keys have a row, and the latest row of each."""
-        missing, found, tables = np.arange(len(keys)), [np.zeros(0, int)], []
+        """Which of these keys, which are hashes, have a row, and the latest row of each."""
+        if self._filter is None or self._filter.room < 0:
+            self._filter = KeyFilter(sum(part.rows for part in self.parts))
+            for table in self._slices(LEAST, MOST, self.runs):
+                self._filter.add(keys_of(table))
+        missing, found, tables = np.flatnonzero(self._filter.may_hold(keys)), [np.zeros(0, int)], []
         for run in (*([table] for table in reversed(self._unwritten)), *reversed(self.runs)):
             wanted, hits = keys[missing], [np.zeros(0, int)]
             for table, which in self._overlapping(run, wanted):

@@ -53,7 +53,7 @@ SCHEMAS = {
         }
     ),
 }
-_FILE_BYTES, _GROUP_BYTES = 2**25, 2**23
+_FILE_BYTES, _GROUP_BYTES, _WIDE_BYTES = 2**25, 2**23, 1024
 _FIRST_AGE, _MOST_AGE = 5 * SECOND, 300 * SECOND
 """A new table's first files come soon, and later ones every five minutes."""
 
@@ -72,6 +72,19 @@ class Footer(NamedTuple):
 
 def file_name(table: str, number: int) -> str:
     return f"{table}/{number:010d}.v1.parquet"
+
+
+def _options(schema: Any, wide: bool) -> dict[str, Any]:
+    """Ids and a few numbers barely compress, and trying would take a third of the time to write them."""
+    counts = [own.name for own in schema if own.type == _COUNT]
+    narrow = ["unit", "context", "time", "ending", "fate", "return", "least", "most", "rewards.list.element"]
+    return {
+        "compression": "lz4" if wide else dict.fromkeys(narrow, "lz4"),
+        "column_encoding": dict.fromkeys(counts, "DELTA_BINARY_PACKED"),
+        "use_dictionary": False,
+        "write_statistics": ["time", "version"],
+        "write_batch_size": 2**14,
+    }
 
 
 class TableWriter:
@@ -104,8 +117,7 @@ class TableWriter:
             if own.type in (_COUNT, _FLAG) and own.name != "step":
                 column = numbers(rows, own.name, False if own.type == _FLAG else 0)
                 rows = rows.drop_columns([own.name] * (own.name in rows.schema.names)).append_column(own.name, [column])
-        options = {"compression": "lz4", "use_dictionary": ["ending", "fate"], "write_statistics": ["time", "version"]}
-        with pq.ParquetWriter(sink, schema, write_batch_size=2**14, **options) as writer:
+        with pq.ParquetWriter(sink, schema, **_options(schema, wide=rows.nbytes > _WIDE_BYTES * len(rows))) as writer:
             writer.write_table(conformed(rows, schema), size)
             footer = Footer(extent.sealed, extent.sealed_steps, int(numbers(rows, "closed").max()))
             writer.add_key_value_metadata({"spar": orjson.dumps(tuple(footer))})

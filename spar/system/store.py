@@ -31,9 +31,12 @@ class Store:
             return bytes(file.read())
 
     @contextmanager
-    def opened(self, name: str) -> Iterator[Any]:
-        """As an Arrow file, from which parts can be read."""
-        with self._reaching(), self._files.open_input_file(f"{self._root}/{name}") as file:
+    def opened(self, name: str, mapped: bool = False) -> Iterator[Any]:
+        """As an Arrow file, from which parts can be read. A `mapped` one in a folder is read with no copy."""
+        from pyarrow import memory_map
+
+        opening = memory_map if mapped and isinstance(self._place, Path) else self._files.open_input_file
+        with self._reaching(), opening(f"{self._root}/{name}") as file:
             yield file
 
     def names(self, folder: str) -> list[str]:

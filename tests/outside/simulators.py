@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
 from tests import tasks
+from tests.tasks import Copy
 
 MODULE_STREAM = np.random.default_rng(3)
 
@@ -150,3 +151,11 @@ class Rowdy(tasks.Sign):
             os._exit(0)
         with open(pids, "a") as file:  # noqa: PTH123
             print(sleeper.pid, forked, file=file)
+
+
+class Metered(Copy):
+    """Its effort is the size of each action."""
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"effort": abs(action[0]), "steps": 1}
