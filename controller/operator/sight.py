@@ -39,7 +39,7 @@ def report(workspace: Workspace) -> dict[str, Any] | None:
         return None
     return {
         "lag_seconds": note.current_lag,
-        "last_episode_age_seconds": note.last_episode_at and max(time.time() - note.last_episode_at, 0),
+        "last_episode_age_seconds": max(time.time() - (note.last_episode_at or note.began_at), 0),
         **{name: note.share(*counts) for name, counts in SHARES.items()},
         "totals": {name: note.totals.get(name, 0) for name in TOTALS},
     }
@@ -47,7 +47,7 @@ def report(workspace: Workspace) -> dict[str, Any] | None:
 
 def line(join: dict[str, Any]) -> str:
     age = join["last_episode_age_seconds"]
-    last = "no episode yet" if age is None else f"the last episode {duration(age)} ago"
+    last = f"the last episode {duration(age)} ago" if join["totals"]["episodes"] else "no episode yet"
     shares = (f"{join[f'{name}_share']:.1%} {name.replace('_', ' ')}" for name in ("missing", "too_late", "unmatched"))
     return f"{duration(join['lag_seconds'])} behind, {last}; rewards are {', '.join(shares)}"
 
@@ -60,8 +60,7 @@ def warnings(join: dict[str, Any] | None, settings: Settings, running: bool) -> 
         found.append(f"The join is {duration(join['lag_seconds'])} behind, and so is the monitor.")
     elif (
         running
-        and (age := join["last_episode_age_seconds"] or 0)
-        > settings.server.episode_timeout + settings.server.reward_window
+        and (age := join["last_episode_age_seconds"]) > settings.server.episode_timeout + settings.server.reward_window
     ):
         found.append(f"No live episode has ended for {duration(age)}, so the monitor sees nothing.")
     return found

@@ -13,6 +13,7 @@ _HALF_LIFE_SECONDS = 600
 class JoinNote(Record):
     """How well spar can see. Its times are the wall clock's."""
 
+    began_at: float = 0
     noted_at: float = 0
     lag: float = 0
     last_episode_at: float | None = None
@@ -26,7 +27,10 @@ class JoinNote(Record):
 
     def after(self, counts: Mapping[str, int], lag: float, reached: float, last_episode_at: float | None) -> "JoinNote":
         last_episode_at = last_episode_at or self.last_episode_at
-        note = self.replace(noted_at=time.time(), lag=lag, reached=reached, last_episode_at=last_episode_at)
+        now = time.time()
+        note = self.replace(
+            began_at=self.began_at or now, noted_at=now, lag=lag, reached=reached, last_episode_at=last_episode_at
+        )
         if not any(counts.values()):
             return note
         kept, names = 0.5 ** (max(reached - self.counted_at, 0) / _HALF_LIFE_SECONDS), {*self.totals, *counts}

@@ -9,7 +9,7 @@ from spar.controller.terminal import follow
 from spar.errors import BadInput, Refused
 from spar.ledger import Head
 from spar.settings import GateSettings
-from spar.task import Task
+from spar.task import Task, Terms
 
 
 def spend(head, gate):
@@ -44,7 +44,7 @@ def test_no_edit_of_the_settings_spends_more_than_the_first_budget(edits):
 
 def calibrated(returns, **gate):
     batches = np.array_split(outcomes.of_returns(returns, (0, 200)), len(returns) // 10)
-    return follow(calibrate(batches, 1, Task(return_range=(0, 200)), 0.025, GateSettings(**gate)), "", "")
+    return follow(calibrate(batches, 1, Terms(task=Task(return_range=(0, 200))), 0.025, GateSettings(**gate)), "", "")
 
 
 def test_calibration_runs_until_the_floor_is_under_a_healthy_policy():

@@ -12,6 +12,7 @@ from spar.certification.evidence.tables import read_log
 from spar.certification.judge import judge
 from spar.certification.off_policy import Evaluator, Log
 from spar.certification.off_policy.diagnosis import Diagnosis
+from spar.certification.off_policy.return_bounds import own_outcomes
 from spar.claims import Claim
 from spar.controller.terminal import follow
 from spar.episodes import Episodes
@@ -118,8 +119,12 @@ def test_missing_rewards_and_abandoned_episodes_only_lower_the_estimate():
         assert judge(claim_of(task, -0.001), [outcomes]).certificate().incomplete_episodes > 0
 
 
-def test_a_reward_outside_its_range_voids():
-    outcomes = Evaluator(DISCRETE[1], TASK).outcomes(play(DISCRETE[0], 100, shift=0.5), 0)
+def test_a_reward_under_its_range_voids_and_one_over_it_is_capped():
+    assert (
+        own_outcomes(play(DISCRETE[0], 100, shift=5), TASK)["low"].tolist()
+        == own_outcomes(play(DISCRETE[0], 100, shift=1), TASK)["low"].tolist()
+    )
+    outcomes = Evaluator(DISCRETE[1], TASK).outcomes(play(DISCRETE[0], 100, shift=-0.5), 0)
     assert "range of rewards" in judge(claim_of(TASK, 1), [outcomes]).certificate().reason
 
 

@@ -59,7 +59,7 @@ def test_an_unreachable_mlflow_stops_no_verdict(workspace, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{rig.free_port()}")
     policy = tasks.save(tasks.linear(0.9), workspace.folder / "better.onnx")
     assert rig.spar("submit", policy, "--wait", "--dir", workspace.folder).returncode == 0
-    assert "MLflow is behind" in (notes := str(workspace.ledger.notes()))
+    assert "MLflow is behind" in (notes := str(workspace.ledger.notes(str, "error in ")))
     assert "hunter2" not in notes
 
 
