@@ -125,7 +125,7 @@ def test_a_reward_under_its_range_voids_and_one_over_it_is_capped():
         == own_outcomes(play(DISCRETE[0], 100, shift=1), TASK)["low"].tolist()
     )
     outcomes = Evaluator(DISCRETE[1], TASK).outcomes(play(DISCRETE[0], 100, shift=-0.5), 0)
-    assert "range of rewards" in judge(claim_of(TASK, 1), [outcomes]).certificate().reason
+    assert "Void: episode 1" in judge(claim_of(TASK, 1), [outcomes]).certificate().reason
 
 
 def test_a_long_horizon_is_called_out_of_reach_with_what_would_help():
