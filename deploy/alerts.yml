@@ -82,6 +82,12 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Clients go silent in the middle of episodes, or cut them short.
+      - alert: SparEpisodesAmbiguous
+        expr: max(spar_episodes_ambiguous_share) > 0.01
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: Rewards could belong to more than one episode. Are episode ids being used again?
       - alert: SparTrouble
         expr: max(spar_troubles) > 0
         for: 10m

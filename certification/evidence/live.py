@@ -26,7 +26,7 @@ from spar.errors import Refused, SimulatorFault
 from spar.joining.checkpoint import EPISODES
 from spar.joining.clock import SECOND, nanoseconds
 from spar.joining.joined import Cursor, Joined
-from spar.joining.outcomes import Outcomes, reported
+from spar.joining.outcomes import Outcomes, reported, under_terms
 from spar.joining.start_order import StartOrder
 from spar.policy.spec import Policy
 from spar.workspace import Workspace
@@ -99,6 +99,7 @@ class Live(EvidenceSource):
     def _log(self, rows: Table, policy: Policy, late: TooLateRewards | None = None) -> Log:
         """An episode outside a declared range counts as unknown, so as the worst. The controller records the breach."""
         terms = self._settings.terms
+        rows = under_terms(rows, terms)
         episodes = Outcomes(rows, terms.task).episodes(terms.requirements)
         episodes = late.added_to(episodes, rows) if late else episodes
         if (broken := out_of_range(episodes, terms)).any():
@@ -153,8 +154,8 @@ class Live(EvidenceSource):
             amended = yield from draw(trial, self._outcomes(policy, claim, start, late), lambda *_: None)
             if amended.verdict != "pass":
                 return (
-                    f"It passed on the rewards that came in time, but not with the {late.count(last):,} that came "
-                    f"after server.reward_window, which bring its mean to {amended.mean or 0:.4g}. Lengthen that."
+                    f"It passed, but not with the {late.count(last):,} rewards in stray_rewards/ that came after "
+                    f"server.reward_window or did not fit. It then averages {amended.mean or 0:.4g}. {amended.reason}"
                 )
             last = int(np.concatenate(self._starts)[trial.episodes - 1])
             judged = late.count(last)

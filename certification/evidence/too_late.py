@@ -1,8 +1,9 @@
-"""Rewards that came after their window. They are in no episode's row, and yet a pass must hold with them too."""
+"""Rewards that came after their window, or did not fit their episode. A pass must hold with them too."""
 
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from spar.arrays import Array
@@ -13,9 +14,11 @@ from spar.joining.clock import SECOND
 from spar.joining.closing import combined
 from spar.joining.joined import Cursor, Joined
 from spar.joining.outcomes import Outcomes, reported
+from spar.joining.runs import MOST
 from spar.task import Terms
 
 _LOOK_BACK, _MOST_PATIENCE, _LOOK_BACK_ROWS = 7 * 86_400 * SECOND, 86_400 * SECOND, 1_000_000
+_FATES = ("too_late", "no_such_step", "conflict")
 _NEGLIGIBLE = 0.05
 """Earlier late rewards are no reason to wait if they took less than this share of a candidate's lead over the floor."""
 
@@ -33,7 +36,9 @@ class TooLateRewards:
         self.update()
 
     def update(self) -> None:
-        news = (rows.filter(pc.equal(rows["fate"], "too_late")).drop_columns("fate") for rows in self._cursor.read())
+        news = (
+            rows.filter(pc.is_in(rows["fate"], pa.array(_FATES))).drop_columns("fate") for rows in self._cursor.read()
+        )
         self._rows = rows = concatenated([self._rows, *news]).combine_chunks()
         self._started, self._values = numbers(rows, "started"), numbers(rows, "value", 0.0)
         self._losses = np.maximum(max(self._terms.task.default_reward or 0, 0) - self._values, 0)
@@ -67,11 +72,11 @@ class TooLateRewards:
             order[np.searchsorted(started[order], self._started[late])],
             numbers(self._rows, "step", -1)[late],
         )
-        fit = (steps < episodes.lengths[owners]) & (episodes.lengths[owners] > 0)
+        fit = episodes.lengths[owners] > 0
         late, owners, steps = late[fit], owners[fit], steps[fit]
         if not len(late):
             return episodes
-        places = episodes.starts[owners] + np.where(steps < 0, episodes.lengths[owners] - 1, steps)
+        places = episodes.starts[owners] + np.minimum(np.where(steps < 0, MOST, steps), episodes.lengths[owners] - 1)
         came = Outcomes(rows, task.replace(default_reward=None)).sure_rewards
         given = np.flatnonzero(~np.isnan(came))
         values = np.append(came[given], self._values[late])

@@ -14,7 +14,7 @@ from spar.controller import actions
 from spar.controller.live_breaches import BreachScan
 from spar.controller.monitor.chart import Chart
 from spar.controller.monitor.standard import standard_of
-from spar.controller.monitor.watch import SIGHTING, Suspicion, Watch, sightings
+from spar.controller.monitor.watch import FALLEN, SIGHTING, Suspicion, Watch, sightings
 from spar.controller.rules import alarms
 from spar.controller.rules.trials import Overtaken
 from spar.errors import BadInput
@@ -31,6 +31,8 @@ ACTOR, PLACE_TOPIC = "monitor", "place of the monitor"
 _COLUMNS = (*SCORED, "repeated_fault", "number", "version", "started", "closed")
 _PREVIEWED, _MOST_HELD = 4096, 2_000_000
 _ALERT_SECONDS = 3600
+_MUCH_ASTRAY = 0.1
+"""With this share of rewards going astray, a drop may be the fault of their delivery, and revokes nothing."""
 
 
 class Place(BaseModel):
@@ -144,6 +146,10 @@ class Monitor:
 
     def _raise(self, state: State, watch: Watch) -> None:
         reason, unsure = watch.alarm or watch.unsure_alarm, not watch.alarm
+        shares = self._joined.checkpoint.health.shares
+        astray = max(shares["too_late_share"] + shares["unmatched_share"], shares["ambiguous_share"])
+        if reason and reason.startswith(FALLEN) and astray >= _MUCH_ASTRAY:
+            reason, unsure = f"{reason} But {astray:.0%} of recent rewards were too late, unmatched or ambiguous.", True
         if not reason or not alarms.may_raise(state.head, unsure):
             return
         alarm = alarms.Alarm(*self._place.watched, reason, self._workspace.settings.monitor.rollback, unsure)

@@ -21,6 +21,7 @@ SIGHTING = np.dtype(
 )
 """An episode as the monitor sees it. Its returns differ only if it was abandoned, and are NaN if it is left out."""
 _FELL, _FAULTED = 1, 2
+FALLEN = "Live returns have fallen"
 
 
 def sightings(outcomes: Outcomes, task: Task) -> Array:
@@ -100,7 +101,7 @@ class Watch:
             apart = (least < most).any() or (np.maximum(sure.log_wealth, 0) != np.maximum(cautious.log_wealth, 0)).any()
             if not self.alarm and (took := sure.add(most)):
                 mean = self._last(episodes[:took], count, "most")
-                self.alarm = f"Live returns have fallen under {number(level)}: {mean}."
+                self.alarm = f"{FALLEN} under {number(level)}: {mean}."
             if not apart:
                 cautious.log_wealth = sure.log_wealth
             elif not self.unsure_alarm and (took := cautious.add(least)):
@@ -111,9 +112,14 @@ class Watch:
         self._latest = np.concatenate([self._latest, episodes[-count:]])[-count:]
 
     def _last(self, episodes: Array, count: int, column: str) -> str:
+        """The run of the latest returns that is most plainly under the level."""
         latest = np.concatenate([self._latest, episodes[-count:]])[-count:]
-        latest = latest[latest["started"] > 0]
-        return f"the last {len(latest):,} average {number(float(latest[column].mean()) if len(latest) else None)}"
+        returns = latest[column][latest["started"] > 0][::-1]
+        if not len(returns):
+            return "episodes that are still open cannot make up for that"
+        shortfalls = np.cumsum((self._standard.level or 0) - returns) / np.sqrt(np.arange(len(returns)) + 5)
+        size = int(shortfalls.argmax()) + 1
+        return f"the last {size:,} average {number(float(returns[:size].mean()))}"
 
     def _trip(self, episodes: Array) -> None:
         if not (length := self._settings.tripwire):

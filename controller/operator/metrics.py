@@ -33,8 +33,9 @@ def families(workspace: Workspace) -> Iterator[Any]:
             "last_episode_age_seconds": ("The time since an episode became final.", join["last_episode_age_seconds"]),
             "rewards_missing_share": ("Recent steps whose reward is unknown.", join["missing_share"]),
             "rewards_too_late_share": ("Recent rewards that came after their window.", join["too_late_share"]),
-            "rewards_unmatched_share": ("Recent rewards for no known episode.", join["unmatched_share"]),
+            "rewards_unmatched_share": ("Recent rewards that fit no known episode or step.", join["unmatched_share"]),
             "episodes_abandoned_share": ("Recent episodes that were abandoned or cut short.", join["abandoned_share"]),
+            "episodes_ambiguous_share": ("Recent episodes whose rewards could be another's.", join["ambiguous_share"]),
         }
         for name, meaning in sight.TOTALS.items():
             yield CounterMetricFamily(f"spar_join_{name}", meaning, join["totals"][name])

@@ -8,12 +8,6 @@ from spar.ledger.notes import JOIN_TOPIC, JoinNote
 from spar.settings import Settings
 from spar.workspace import Workspace
 
-SHARES = {
-    "missing_share": ("missing", "steps"),
-    "too_late_share": ("too_late", "rewards"),
-    "unmatched_share": ("unmatched", "rewards"),
-    "abandoned_share": ("abandoned", "episodes"),
-}
 TOTALS = {
     "episodes": "Episodes in the table.",
     "abandoned": "Episodes that were abandoned or cut short.",
@@ -23,12 +17,16 @@ TOTALS = {
     "unmatched": "Rewards for no known episode.",
     "duplicate": "Rewards whose event id had been counted.",
     "no_such_step": "Rewards for a step that their episode does not have.",
+    "conflict": "Rewards whose event id had been counted with another step or value.",
+    "past_horizon": "Rewards for steps past the horizon.",
+    "ambiguous": "Episodes whose rewards could be another's.",
 }
 _WORRYING_SHARE, _WORRYING_LAG = 0.01, 30
 _ADVICE = {
     "missing_share": "of recent steps have no known reward. Set task.default_reward if no reward means zero.",
     "too_late_share": "of recent rewards came after their window. Lengthen server.reward_window.",
-    "unmatched_share": "of recent rewards name no known episode. They are in stray_rewards/.",
+    "unmatched_share": "of recent rewards name no known episode or step, or reuse an event id. See stray_rewards/.",
+    "ambiguous_share": "of recent episodes are ambiguous. Give each episode, and each reward, an id of its own.",
     "abandoned_share": "of recent episodes were abandoned, or ended before the horizon with no terminal state.",
 }
 
@@ -40,7 +38,7 @@ def report(workspace: Workspace) -> dict[str, Any] | None:
     return {
         "lag_seconds": note.current_lag,
         "last_episode_age_seconds": max(time.time() - (note.last_episode_at or note.began_at), 0),
-        **{name: note.share(*counts) for name, counts in SHARES.items()},
+        **note.shares,
         "totals": {name: note.totals.get(name, 0) for name in TOTALS},
     }
 

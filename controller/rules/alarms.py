@@ -22,7 +22,7 @@ class Alarm(Event):
     reason: str
     may_roll_back: bool = True
     unsure: bool = False
-    """The drop comes only from abandoned episodes, which a broken client explains as well as a bad policy does."""
+    """The drop may come from abandoned episodes or stray rewards, which are as likely the clients' fault."""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
         head = state.head.replace(alarms=state.head.alarms + 1)

@@ -64,14 +64,16 @@ class Rewards:
         steps: Sequence[int | None] | None = None,
         event_ids: Sequence[str | None] | None = None,
         metrics: Sequence[Mapping[str, float] | None] | None = None,
+        strict: bool = False,
     ) -> list[int]:
         """Takes all of the rewards or none. Returns the rows that are known to be too late.
 
+        If it is `strict`, a reward for a step that has had its own is a conflict, though it is still logged.
         The joiner matches them to their episodes, which may be another server's.
         """
         placed = list(steps or repeat(None, len(episode_ids)))
         single, oldest = self.deployment.view.horizon == 1, self.episodes.tick_at(-self.window)
-        first_steps, retried, too_late = [], [], []
+        first_steps, retried, too_late, refused = [], [], [], False
         for row, (slot, step) in enumerate(zip(self.episodes.get_many(episode_ids), placed, strict=True)):
             if slot is None:
                 placed[row] = 0 if step is None and single else step
@@ -84,17 +86,25 @@ class Rewards:
             if ended and (step or 0) > last:
                 raise Invalid(f"step: this episode ended with step {last}", row)
             # An episode that has had all of its rewards is evidence at once, and could not take a penalty afterwards.
-            if not flags & OWED and (ended if step is None else step < last + ended):
-                raise Conflict("That step has had its reward. Where one may come late, leave `reward` out.", row)
+            paid = not flags & OWED and (ended if step is None else step < last + ended)
+            refused |= strict and bool(paid)
             if flags & RETRIED:
                 retried.append(row)
-            if heard_at < oldest and (ended or last == 0):
+            if (paid and ended) or (heard_at < oldest and (ended or last == 0)):
                 too_late.append(row)
         retry = np.isin(np.arange(len(placed)), retried).tolist() if retried else None
         if not self.experience.append(
-            episode_id=episode_ids, step=placed, late_reward=values, event_id=event_ids, metrics=metrics, retry=retry
+            episode_id=episode_ids,
+            step=placed,
+            late_reward=values,
+            event_id=event_ids,
+            metrics=metrics,
+            retry=retry,
+            end="refused" if refused else None,
         ):
             raise TryAgain("The reward could not be logged. Send it again.")
+        if refused:
+            raise Conflict("That step has had its reward. Where one may come late, leave `reward` out.")
         self.episodes.mark_rewarded(first_steps)
         self.counts[LATE_REWARDS] += len(placed)
         self.counts[TOO_LATE] += len(too_late)

@@ -88,8 +88,10 @@ def create_app(
     @router.post("/v1/rewards", Rewarded)
     async def reward(request: Reward) -> dict[str, Any]:
         """A reward that arrives late."""
-        columns: Any = {name: None if value is None else [value] for name, value in vars(request).items()}
-        too_late = rewards.late(*map(columns.get, ("episode_id", "value", "step", "event_id", "metrics")))
+        metrics = [request.metrics] if request.metrics else None
+        too_late = rewards.late(
+            [request.episode_id], [request.value], [request.step], [request.event_id], metrics, True
+        )
         return {"status": "too_late" if too_late else "accepted"}
 
     @router.post("/v1/rewards/batch", RewardsTaken)

@@ -52,6 +52,7 @@ class Columns(TypedDict, total=False):
     anonymous: Column[bool]
     """The client gave no episode id, so this step may be all that there is."""
     end: Column[str]
+    """How an episode ended, or `refused` on a late reward that was answered with a conflict."""
     late_reward: Column[float]
     event_id: Column[str]
     retry: Column[bool]

@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from spar.arrays import Array
-from spar.columns import EMPTY, Table, cells, entries, nested, numbers, offsets_of, table_of
+from spar.columns import EMPTY, Table, cells, entries, nested, numbers, offsets_of, present, table_of
 from spar.joining import endings
 from spar.joining.endings import End
 from spar.joining.late_rewards import Fate, strays
+from spar.joining.outcomes import combining_rules
 from spar.joining.runs import keys_of
 from spar.joining.waiting import Waiting
 from spar.metrics import aggregated
@@ -46,6 +47,8 @@ class Closing:
         self._lengths = np.bincount(self._owners[self._acted], minlength=len(episodes))
         self._starts = np.cumsum(self._lengths) - self._lengths
         self._late_owners = np.searchsorted(episodes, keys_of(self._late))
+        self._combined = np.zeros(len(episodes), bool)
+        """Whether a step had several rewards, or a metric several values."""
         self._late_step = numbers(self._late, "step").astype(np.int64)
         self._fits = np.maximum(self._late_step, 0) < self._lengths[self._late_owners]
 
@@ -69,6 +72,7 @@ class Closing:
             ambiguous=ambiguous,
             repeated_fault=numbers(records, "repeated_fault", False)[firsts],
             metrics=self._metrics(),
+            combined_by=self._combined * combining_rules(self._terms),
             rewards=nested(pa.array(rewards, from_pandas=True), lengths),
             repeated_rewards=nested(repeated, lengths),
             **{f"{name}s": nested(column, lengths) for name, column in of_steps.items()},
@@ -111,10 +115,16 @@ class Closing:
         retried = any_of(self._owners[numbers(self._records, "retried", False)])
         retried |= any_of(self._late_owners[numbers(self._late, "retried", False)])
         # Identical visits under one id look like retries of one decision, which any one of them could reward.
-        merged = retried & (self._lengths == 1) & (has_late | (task.horizon == 1))
-        unnamed = numbers(self._late, "unnamed", False)[late] & (values > 0) & (task.reward_aggregation == "sum")
-        repeated = _repeated(places[unnamed], values[unnamed], total)
-        return rewards, repeated, merged | any_of(unplaced) | (self._in_doubt() & (lacks | has_late))
+        pooled = np.bincount(owners, minlength=count) > (self._stated != End.NONE)
+        ambiguous = (retried & (self._lengths == 1) & (pooled | (task.horizon == 1))) | any_of(unplaced)
+        again = _sent_again(places, values, numbers(self._late, "unnamed", False)[late])
+        ambiguous |= any_of(owners[again[present(self._late, "metrics")[late[again]]]])  # they may count double
+        again = again[(values[again] > 0) & (task.reward_aggregation == "sum")]
+        repeated = np.bincount(places[again], values[again].clip(max=UNBOUNDED), total) if len(again) else None
+        self._combined |= np.bincount(np.append(self._owners[paid], owners), minlength=count) > np.add.reduceat(
+            np.append(~np.isnan(rewards), 0), self._starts
+        ) * (self._lengths > 0)
+        return rewards, repeated, ambiguous | (self._in_doubt() & (lacks | has_late))
 
     def _placed(self, owners: Array, steps: Array, sent_places: Array) -> tuple[Array, Array]:
         """A reward that names no step goes to the last that lacks one. Also returns where that is a guess."""
@@ -163,6 +173,7 @@ class Closing:
         width = max(len(names.dictionary), 1)
         pairs, which = np.unique((owners * width + names.indices.to_numpy())[owners >= 0], return_inverse=True)
         result = np.bincount(which, values, len(pairs))
+        self._combined[(pairs // width)[np.bincount(which) > 1]] = True
         for name, metric in self._terms.requirements.metrics.items():
             if metric.aggregation != "sum":
                 own = pairs % width == names.dictionary.index(name).as_py()
@@ -173,11 +184,9 @@ class Closing:
         )
 
 
-def _repeated(places: Array, values: Array, total: int) -> Array | None:
+def _sent_again(places: Array, values: Array, unnamed: Array) -> Array:
     """Equal rewards for one step, with no event id, may be one that was sent again. These are all but the first."""
-    if not len(places) or np.bincount(places).max() < 2:
-        return None
-    order = np.lexsort([values, places])
-    places, values = places[order], values[order]
-    again = (places[1:] == places[:-1]) & (values[1:] == values[:-1])
-    return np.bincount(places[1:][again], values[1:][again].clip(max=UNBOUNDED), total) if again.any() else None
+    if not len(rows := np.flatnonzero(unnamed)) or np.bincount(places[rows]).max() < 2:
+        return rows[:0]
+    rows = rows[np.lexsort([values[rows], places[rows]])]
+    return np.asarray(rows[1:][(np.diff(places[rows]) == 0) & (values[rows[1:]] == values[rows[:-1]])])

@@ -40,6 +40,11 @@ def hash_lists(lists: Any) -> Array:
     return hashes
 
 
+def hash_pairs(values: Array, counts: Array) -> Array:
+    """32 bits for each pair of a double and an integer."""
+    return np.asarray(_mixed(values.view(np.uint64) + counts.astype(np.uint64)).astype(np.int32))
+
+
 def _mixed(bits: Array) -> Array:
     bits = bits * _ODD
     bits ^= bits >> _SHIFT

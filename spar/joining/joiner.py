@@ -150,7 +150,10 @@ class Joiner:
         waited = outcomes.ended | outcomes.decision
         counts["episodes"], counts["abandoned"] = int((~outcomes.fragment).sum()), int(outcomes.abandoned.sum())
         counts["steps"] = int(np.minimum(outcomes.lengths, self._limits.horizon or MOST)[waited].sum())
-        counts["missing"] = int(outcomes.sure.unknown[waited].sum())
+        counts["missing"], counts["ambiguous"] = (
+            int(outcomes.observed.unknown[waited].sum()),
+            int(outcomes.ambiguous.sum()),
+        )
 
     def _add_strays(self, strays: Table, counts: Counter[str]) -> None:
         self._tables[STRAY_REWARDS].add(strays, self._clock.now())

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from spar.arrays import Array
 from spar.columns import EMPTY, Table, cells, numbers, present, table_of
-from spar.joining.hashing import grouped, hash_texts
+from spar.joining.hashing import grouped, hash_pairs, hash_texts
 from spar.joining.id_state import IdState
 from spar.joining.requests import Requests, before, last_where
 from spar.joining.runs import Runs
@@ -22,7 +22,9 @@ class Fate(IntEnum):
     UNMATCHED = 2
     DUPLICATE = 3
     NO_SUCH_STEP = 4
-    """Its step is past the horizon, or after the point at which its episode broke off."""
+    CONFLICT = 5
+    """Its event id has been counted, with another step or value."""
+    PAST_HORIZON = 6
 
 
 _NAMES = pa.array([fate.name.lower() for fate in Fate])
@@ -68,6 +70,7 @@ class LateRewards:
         self.sources, self._after, self._step, self._value = sources, after, step, value
         self._keys, self._time = keys[sources], times[sources]
         self._head = requests.head[after] * placeable
+        self._refused = (present(records, "end") & present(records, "late_reward"))[sources]
 
     def match(self, known: IdState, events: Runs) -> None:
         requests, after, time = self._requests, self._after, self._time
@@ -76,12 +79,15 @@ class LateRewards:
         overlaps = requests.new_head & (earlier > requests.time)
         self.shared_until = requests.carried(overlaps, earlier, known.shared_until)
         shared = time <= self.shared_until[after]
-        duplicate = self._seen_before(events, shared)
+        duplicate, differs = self._seen_before(events, shared)
+        past, taken = self._step >= (self._horizon or np.inf), requests.step[after] + (requests.end[after] == 0)
         causes = {
+            Fate.CONFLICT: duplicate & differs,
             Fate.DUPLICATE: duplicate,
             Fate.UNMATCHED: self._head == 0,
-            Fate.NO_SUCH_STEP: self._step >= (self._horizon or np.inf),
-            Fate.TOO_LATE: time > requests.deadline[after],
+            Fate.PAST_HORIZON: past & (self._step < taken),
+            Fate.NO_SUCH_STEP: past,
+            Fate.TOO_LATE: (time > requests.deadline[after]) | self._refused,
         }
         self.fates = np.select(list(causes.values()), list(causes), Fate.JOINED)
         fills_a_gap = self._count_lacking(known)
@@ -118,12 +124,15 @@ class LateRewards:
             self.fates[rows], self._time[rows], self._head[rows], self._step[rows], value=self._value[rows], **sent
         )
 
-    def _seen_before(self, events: Runs, shared: Array) -> Array:
-        """An `event_id` counts once for an episode, and once among the episodes that share an id at the time."""
-        duplicate = np.zeros(len(self.sources), bool)
+    def _seen_before(self, events: Runs, shared: Array) -> tuple[Array, Array]:
+        """An `event_id` counts once for an episode, and once among the episodes that share an id at the time.
+
+        Also returns whether each differs from the last event with its id.
+        """
+        duplicate, differs = np.zeros((2, len(self.sources)), bool)
         rows = np.flatnonzero(present(self._records, "event_id")[self.sources] & (self._head > 0))
         if not len(rows):
-            return duplicate
+            return duplicate, differs
         keys, order, groups = grouped(
             hash_texts(cells(self._records, "event_id", self.sources[rows]), self._keys[rows])
         )
@@ -133,8 +142,12 @@ class LateRewards:
         first = np.diff(groups, prepend=-1) > 0
         earlier = np.where(first, earlier[groups], before(heads))
         duplicate[rows] = (earlier == heads) | ((earlier > 0) & shared[rows])
-        events.add(table_of(key=keys, head=heads[np.append(first[1:], True)]))
-        return duplicate
+        contents, known = hash_pairs(self._value[rows], np.maximum(self._step[rows], 0)), np.zeros(len(keys), np.int32)
+        known[found] = numbers(stored, "content")
+        differs[rows] = contents != np.where(first, known[groups], before(contents))
+        last = np.append(first[1:], True)
+        events.add(table_of(key=keys, head=heads[last], content=contents[last]))
+        return duplicate, differs
 
     def _count_lacking(self, known: IdState) -> Array:
         """Keeps count of each head's steps that lack a reward. Returns whether each reward went to such a step."""

@@ -1,5 +1,6 @@
 """What rows of the table mean under a task: the one place where missing rewards and endings are interpreted."""
 
+import zlib
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +14,29 @@ from spar.episodes import Episodes
 from spar.joining import endings
 from spar.joining.endings import End
 from spar.scoring import UNBOUNDED, Scores, score
-from spar.task import Metric, Requirements, Task
+from spar.task import Metric, Requirements, Task, Terms
 
 SCORED = ("steps", "ending", "fragment", "ambiguous", "rewards", "repeated_rewards")
 """The columns that `Outcomes` needs for scores."""
+
+
+def combining_rules(terms: Terms) -> int:
+    """Stands for the settings by which several rewards, or several values of a metric, become one."""
+    ways = {
+        name: own.aggregation for name, own in sorted(terms.requirements.metrics.items()) if own.aggregation != "sum"
+    }
+    return 1 + zlib.crc32(repr((terms.task.reward_aggregation, ways)).encode())
+
+
+def under_terms(rows: Table, terms: Terms) -> Table:
+    """A row whose values were combined under other settings is ambiguous."""
+    rules = numbers(rows, "combined_by")
+    if not (other := (rules != 0) & (rules != combining_rules(terms))).any():
+        return rows
+    ambiguous = other | numbers(rows, "ambiguous", False)
+    return rows.select([name for name in rows.schema.names if name != "ambiguous"]).append_column(
+        "ambiguous", [ambiguous]
+    )
 
 
 class Outcomes:

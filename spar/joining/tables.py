@@ -36,7 +36,7 @@ SCHEMAS = {
             "first_step": _COUNT,
             "repeated_rewards": _NUMBERS,
             "repeated_fault": _FLAG,
-            **dict.fromkeys(["number", "turn", "previous_start", "started", "closed"], _COUNT),
+            **dict.fromkeys(["combined_by", "number", "turn", "previous_start", "started", "closed"], _COUNT),
         }
     ),
     STRAY_REWARDS: pa.schema(

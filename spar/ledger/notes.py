@@ -8,6 +8,13 @@ from spar.record import Record
 JOIN_TOPIC, MONITOR_TOPIC = "joiner health", "monitor"
 HEARTBEAT_SECONDS = 5
 _HALF_LIFE_SECONDS = 600
+_SHARES = {
+    "missing": ("steps", "missing"),
+    "too_late": ("rewards", "too_late"),
+    "unmatched": ("rewards", "unmatched", "no_such_step", "conflict"),
+    "abandoned": ("episodes", "abandoned"),
+    "ambiguous": ("episodes", "ambiguous"),
+}
 
 
 class JoinNote(Record):
@@ -38,8 +45,13 @@ class JoinNote(Record):
         recent = {name: kept * self.recent.get(name, 0) + counts.get(name, 0) for name in names}
         return note.replace(totals=totals, recent=recent, counted_at=reached)
 
-    def share(self, part: str, whole: str) -> float:
-        return min(self.recent.get(part, 0) / (self.recent.get(whole) or 1), 1.0)
+    @property
+    def shares(self) -> dict[str, float]:
+        """Of the recent counts."""
+        return {
+            f"{name}_share": min(sum(self.recent.get(part, 0) for part in parts) / (self.recent.get(whole) or 1), 1.0)
+            for name, (whole, *parts) in _SHARES.items()
+        }
 
     @property
     def current_lag(self) -> float:

@@ -55,7 +55,7 @@ class Head(Record):
     halt: str | None = None
     """The alarm that no rollback answered. The monitor raises no other until an operator resumes."""
     halt_unsure: bool | None = None
-    """Whether that alarm came only from abandoned episodes. One from observed returns may then still follow."""
+    """Whether that alarm may have been the clients' fault. One from observed returns may then still follow."""
 
 
 class Version(Record):

@@ -231,6 +231,59 @@ def test_a_pass_must_hold_with_the_refunds_that_come_after_the_window(tmp_path, 
     assert rig.spar("verify", tmp_path / "out").returncode == (0 if passes else 3)
 
 
+@pytest.mark.parametrize(
+    "how", ["under the order's id", "for the wrong step", "after the end", "in a batch after the end"]
+)
+def test_a_pass_must_hold_with_the_refunds_that_do_not_fit(tmp_path, clock, how):
+    workspace = rig.make_workspace(tmp_path, base=SHOP, task={"return_range": (-1, 1)})
+    with rig.served(workspace) as client:
+
+        def traffic():
+            orders = list(ids := decide(client, 100)[0])
+            if "end" not in how:
+                pay(client, ids, 1, event_ids=orders)
+                return pay(client, ids, -1, **{"event_ids": orders} if "order" in how else {"steps": [1] * 100})
+            for name in ids:
+                client.post(f"/v1/episodes/{name}/end", json={"reward": 1})
+                if "batch" not in how:
+                    assert client.post("/v1/rewards", json={"episode_id": name, "value": -1}).status_code == 409
+            assert "batch" not in how or len(pay(client, ids, -1)["too_late"]) == 100
+            return None
+
+        version = verdict(workspace, client, clock, traffic)
+    assert (version.verdict, "stray_rewards/" in version.reason) == ("inconclusive", True)
+    assert any("of recent rewards" in warning for warning in status(workspace)["warnings"])
+
+
+def test_episodes_that_were_combined_under_an_edit_that_is_undone_earn_nothing(tmp_path, clock):
+    workspace = rig.make_workspace(tmp_path, base=SHOP)
+    number = rig.offer(workspace, tasks.linear(0.9))
+    with rig.served(workspace) as client, closing(Controller(workspace)) as controller:
+        controller.tick()
+        time.sleep(0.5)
+        ids, _ = decide(client, 1000)
+        for value in (1, -1):
+            pay(client, ids, value)
+        clock.passes(61)
+        edited = workspace.settings.replace(task=workspace.settings.task.replace(reward_aggregation="max"))
+        assert {episode.rewards.item() for episode in rig.joined(workspace.with_settings(edited))} == {1}
+        rig.tick_until(controller, lambda: rig.version(workspace, number).verdict)
+    assert rig.version(workspace, number).verdict == "fail"
+
+
+@pytest.mark.parametrize("how", ["too late", "for the wrong step"])
+def test_clicks_that_go_astray_revoke_nothing(tmp_path, clock, rng, how):
+    workspace = rig.make_workspace(tmp_path, base=SHOP, task={"default_reward": 0})
+    with rig.served(workspace) as client:
+        deploy(workspace, client, clock, rng)
+        clicked = decide(client, 4000)[0][::3]
+        clock.passes(61 * (how == "too late"))
+        pay(client, clicked, 1, steps=[int(how != "too late")] * len(clicked))
+    clock.passes(61)
+    head = watch(workspace)
+    assert (head.incumbent, "too late, unmatched or ambiguous" in head.halt) == (2, True)
+
+
 def test_a_verdict_that_unknown_rewards_block_says_what_would_help(tmp_path, clock, rng):
     workspace = rig.make_workspace(tmp_path, base=SHOP)
     with rig.served(workspace) as client:
@@ -271,7 +324,7 @@ def test_live_episodes_are_held_to_their_requirements(tmp_path, clock, requireme
         ({"metrics": [None, None, {"torque": None}]}, 422, "Row 2: metrics.2.torque"),
         ({"metrics": [None, dict.fromkeys(map(str, range(65)), 1), None]}, 422, "Row 1"),
         ({"steps": [0, 0, -1]}, 422, "Row 2: steps"),
-        ({"episode_ids": ["a", "b", "paid"]}, 409, "Row 2: That step has had its reward"),
+        ({"episode_ids": ["a", "b", "paid"], "steps": [0, 0, 4]}, 422, "Row 2: step"),
         ({"episode_ids": ["a"] * 65_537, "values": [1] * 65_537}, 422, "65536"),
         ({"value": [1, 1, 1]}, 422, "no such name"),
     ],

@@ -88,7 +88,10 @@ def test_equal_rewards_with_no_event_id_may_be_a_retry_so_the_second_earns_no_ce
         log.step(name, 0)
         log.late(name, 0, value)
         log.late(name, 0, value)
-    assert log.table("return", "least", "most", after=61) == [(4, 2, 4), (-4, -4, -4)]
+    log.step("with metrics", 0)
+    for _ in range(2):
+        log.late("with metrics", 0, 0.0, metrics=[{"revenue": 10}])
+    assert log.table("return", "least", "most", after=61) == [(4, 2, 4), (-4, -4, -4), (0, -9, 9)]
 
 
 @pytest.mark.parametrize(("default", "scores"), [(None, (1, 0, 3, 1)), (0.5, (1.5, 1.5, 1.5, 0))])
