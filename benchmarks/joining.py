@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 import psutil
+import pyarrow.parquet as pq
 
 from benchmarks.faults import until, walker
 from benchmarks.serving import contestants
@@ -212,8 +213,10 @@ def idle(folder: Path, arguments: argparse.Namespace) -> None:
     for count in (1, arguments.segments):
         log_decisions(workspace := shop(folder / str(count), 60), 1, 1, ago=100)
         (first,) = workspace.experience.iterdir()
-        for at in range(1, count):
-            first.with_name(f"{time.time_ns() - at * 300 * 10**9}-1.v1.parquet").write_bytes(first.read_bytes())
+        records = pq.read_table(first, columns=["episode_id", "step", "version", "observation", "late_reward"])
+        for then in (time.time() - 300 * np.arange(1, count)).tolist():
+            own = records.append_column("time", [[then] * len(records)])
+            pq.write_table(own, first.with_name(f"{int(then * 1e9)}-1.v1.parquet"))
         with controller(workspace) as process:
             caught_up(workspace, time.time())
             time.sleep(20)

@@ -25,6 +25,8 @@ from spar.system.store import Store
 
 log = logging.getLogger(__name__)
 _BATCH_RECORDS, _BATCH_BYTES = 150_000, 2**24
+_FEWEST_COUNTED = 200
+"""Opening a segment costs as much as this many records, so a batch takes a bounded number of small ones."""
 _COARSEST_MTIME = 2
 """For this many seconds after a folder has changed, it can change again and show the same time."""
 
@@ -92,6 +94,8 @@ class _Segment:
             for at in range(self._parquet.num_row_groups):
                 if (before := before + (rows := self._parquet.metadata.row_group(at).num_rows)) > self._read:
                     group = self._parquet.read_row_group(at, _used(self._parquet.metadata.row_group(at)), False)
+                    if at == self._parquet.num_row_groups - 1:
+                        self.finished, self._parquet = True, None
                     return group.slice(rows - (before - self._read))
         except (pa.ArrowException, OSError) as error:
             log.error("The rest of the segment %s is damaged, and is not joined: %s", self.name, first_line(error))
@@ -161,7 +165,7 @@ class LogReader:
             ):
                 unread.remove(segment)
             else:
-                rows, size = rows + len(group), size + group.get_total_buffer_size()
+                rows, size = rows + max(len(group), _FEWEST_COUNTED), size + group.get_total_buffer_size()
         pieces = [piece for segment in self._open for piece in segment.take(until)]
         times = np.concatenate([np.zeros(0, np.int64), *(own for _, own in pieces)])
         order = np.argsort(times, kind="stable")
