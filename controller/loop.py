@@ -27,12 +27,12 @@ from spar.system.processes import stopping
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
-IDLE_SECONDS, _UNDO_SECONDS = 0.1, 600
+IDLE_SECONDS, _UNDO_SECONDS = 0.25, 600
 TASKS = (
     BackgroundTask("monitor", lambda workspace: Monitor(workspace).tick, 0.2, "Live returns are not being watched"),
-    BackgroundTask("mlflow", lambda own: Registry(own).sync, 0.2, "MLflow is behind the ledger, and will catch up"),
+    BackgroundTask("mlflow", lambda own: Registry(own).sync, 0.5, "MLflow is behind the ledger, and will catch up"),
     BackgroundTask("webhook", webhook.start, 0.2, "The webhook is behind the ledger, and will catch up"),
-    BackgroundTask("traces", traces.start, 0.5, "Traces are behind the ledger, and will catch up"),
+    BackgroundTask("traces", traces.start, 1, "Traces are behind the ledger, and will catch up"),
     BackgroundTask("retention", retention.start, 600, "Old experience is not being deleted"),
 )
 

@@ -57,7 +57,7 @@ class Checkpoint(BaseModel):
     """Keys the hashes, and tells this table from any that was joined before it."""
     generation: int = 0
     name: str = ""
-    """Unique to this checkpoint. It is also the name of the pack that came with it."""
+    """Unique to this checkpoint. The names of the packs that came with it begin with this."""
     born: int = 0
     offsets: dict[str, int] = {}
     """For each boot of a machine, what turns its steady clock into the joiner's."""

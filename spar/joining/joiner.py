@@ -1,6 +1,6 @@
 """The joiner: reads the log, matches its records, closes the episodes that are due, and commits a checkpoint.
 
-A step writes one new pack, and then swaps the checkpoint in the ledger if no other joiner has. So a crash at any
+A step writes new packs, and then swaps the checkpoint in the ledger if no other joiner has. So a crash at any
 point loses only that step, which is then done again, and two joiners at once cannot both count a record.
 """
 
@@ -63,7 +63,9 @@ class Joiner:
         segments = folder / ("mirror" if shared else "experience")
         self._log = LogReader(store, segments, shared, self._clock, state.bookmarks, self._unjoined)
         self._noted_at = -np.inf
-        np.empty(2**25 - 2**16, np.uint8)  # once glibc has freed a block this large, it reuses memory between batches
+        # Arrow and NumPy then share one heap, which glibc keeps between batches once it has freed a block this large.
+        pa.set_memory_pool(pa.system_memory_pool())
+        np.empty(2**25 - 2**16, np.uint8)
 
     @property
     def health(self) -> JoinNote:
@@ -163,7 +165,7 @@ class Joiner:
     def _commit(self) -> None:
         state, packs, before = self._state, self._packs, self.committed
         state.generation += 1
-        state.name = packs.name = f"{state.generation:012d}-{secrets.token_hex(4)}.v1.pack"
+        state.name = packs.name = f"{state.generation:012d}-{secrets.token_hex(4)}"
         try:
             self._waiting.flush(state.closed)
             for name in SCHEMAS:
@@ -171,14 +173,13 @@ class Joiner:
             self._runs["early"].flush()
             packs.publish()
         except OSError:
-            packs.close()
-            packs.delete({packs.name})
+            packs.delete(packs.close())
             raise
         state.runs, state.bookmarks = {name: list(own.runs) for name, own in self._runs.items()}, self._log.bookmarks
         state.offsets, state.now, state.wall = dict(self._clock.offsets), self._clock.now(), int(time.time() * SECOND)
         notes: Notes = {GENERATION: state.name, CHECKPOINT: state, JOIN_TOPIC: state.health}
         if not self._ledger.swap_notes(GENERATION, before.name or None, notes):
-            packs.delete({packs.name})
+            packs.delete(packs.close())
             raise Superseded
         self.committed, self._noted_at = state.copied(), time.monotonic()
         packs.delete(before.packs - state.packs)

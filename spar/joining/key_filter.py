@@ -4,7 +4,7 @@ import numpy as np
 
 from spar.arrays import Array
 
-_BITS_PER_KEY, _MOST_WORDS = 16, 2**22
+_BITS_PER_KEY, _MOST_WORDS = 16, 2**21
 
 
 class KeyFilter:

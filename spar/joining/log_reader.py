@@ -24,7 +24,7 @@ from spar.joining.clock import SECOND, Clock
 from spar.system.store import Store
 
 log = logging.getLogger(__name__)
-_BATCH_RECORDS, _BATCH_BYTES = 150_000, 2**24
+_BATCH_RECORDS, _BATCH_BYTES = 70_000, 2**23
 _FEWEST_COUNTED = 200
 """Opening a segment costs as much as this many records, so a batch takes a bounded number of small ones."""
 _COARSEST_MTIME = 2

@@ -1,4 +1,4 @@
-"""The joiner's files. A pack holds the parts that one checkpoint added, and is never changed."""
+"""The joiner's files. A pack holds parts that one checkpoint added, and is never changed."""
 
 import os
 from contextlib import suppress
@@ -13,6 +13,7 @@ from spar.system.files import require_room, write_durably
 from spar.system.store import Store
 
 FOLDER = "joining"
+_ALONE_BYTES = 2**21
 _CACHED_BYTES = 2**18
 """A larger part is mapped only while it is in use, so that memory does not grow with what is waiting."""
 
@@ -22,9 +23,9 @@ class Packs:
         """`folder` is on this machine. If the store is `shared`, it holds copies."""
         self._store, self._folder, self._shared = store, folder, shared
         self._cache: dict[Part, Table] = {}
-        self._draft: IO[bytes] | None = None
+        self._drafts: dict[str, IO[bytes]] = {}
         self.name = ""
-        """The name of the pack that is being written."""
+        """How the names of the packs that are being written begin."""
 
     def read(self, part: Part) -> Table:
         if (table := self._cache.get(part)) is None:
@@ -40,30 +41,32 @@ class Packs:
         return table
 
     def write(self, table: Table, mark: int) -> Part:
-        if self._draft is None:
+        """A large part gets a pack of its own, so that its room is freed as soon as it is no longer needed."""
+        name = f"{self.name}-{len(self._drafts) if table.nbytes > _ALONE_BYTES else 'small'}.v1.pack"
+        if name not in self._drafts:
             self._folder.mkdir(parents=True, exist_ok=True)
             require_room(self._folder)
-            self._draft = (self._folder / self.name).open("wb")
-        offset, keys = self._draft.tell(), table.column(0)
-        with pa.ipc.new_stream(self._draft, table.schema) as writer:
+            self._drafts[name] = (self._folder / name).open("wb")
+        offset, keys = (draft := self._drafts[name]).tell(), table.column(0)
+        with pa.ipc.new_stream(draft, table.schema) as writer:
             writer.write_table(table.combine_chunks())
-        self._draft.flush()
-        return Part(self.name, offset, self._draft.tell() - offset, len(table), keys[0].as_py(), keys[-1].as_py(), mark)
+        draft.flush()
+        return Part(name, offset, draft.tell() - offset, len(table), keys[0].as_py(), keys[-1].as_py(), mark)
 
     def publish(self) -> None:
-        """Makes the pack durable, before a checkpoint names it."""
-        if self._draft is not None:
-            os.fsync(self._draft.fileno())
-            self.close()
+        """Makes the new packs durable, before a checkpoint names them."""
+        for name, draft in self._drafts.items():
+            os.fsync(draft.fileno())
             if self._shared:
-                with pa.memory_map(str(self._folder / self.name)) as file:
-                    self._store.put(f"{FOLDER}/{self.name}", file.read_buffer())
+                self._store.put(f"{FOLDER}/{name}", (self._folder / name).read_bytes())
 
-    def close(self) -> None:
-        if self._draft is not None:
+    def close(self) -> set[str]:
+        """Returns the names of the new packs."""
+        drafts, self._drafts = self._drafts, {}
+        for draft in drafts.values():
             with suppress(OSError):
-                self._draft.close()
-        self._draft = None
+                draft.close()
+        return set(drafts)
 
     def delete(self, names: set[str]) -> None:
         self._cache = {part: table for part, table in self._cache.items() if part.pack not in names}

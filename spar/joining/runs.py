@@ -12,7 +12,7 @@ from spar.joining.key_filter import KeyFilter
 from spar.joining.packs import Packs
 
 LEAST, MOST = -(2**63), 2**63 - 1
-_FAN_OUT, _SMALLEST_BYTES, _PART_BYTES = 5, 2**15, 2**23
+_FAN_OUT, _SMALLEST_BYTES, _PART_BYTES = 5, 2**15, 2**22
 
 
 def keys_of(table: Table) -> Array:

@@ -15,7 +15,7 @@ from spar.joining.runs import MOST, Runs, keys_of
 REMEMBERED_IDS = 10_000_000
 """Beyond the open episodes, at least this many ids and event ids are remembered."""
 _MIB = 2**20
-_CLOSING_EPISODES, _CLOSING_BYTES = 100_000, 24 * _MIB
+_CLOSING_EPISODES, _CLOSING_BYTES = 50_000, 16 * _MIB
 
 
 class Waiting:
