@@ -13,9 +13,10 @@ from benchmarks import table
 from benchmarks.serving.contestants import SPAR
 from benchmarks.steering import linear_policy
 from spar.certification import outcomes
+from spar.certification.comparing import paired
 from spar.certification.judge import judge
 from spar.controller.actions import commit
-from spar.controller.candidates.evaluation import claim_for
+from spar.controller.candidates.claiming import asked_of, claim_for
 from spar.controller.rules import promotion, trials, workspaces
 from spar.controller.terminal import say
 from spar.controller.workspace.init import create_workspace
@@ -25,12 +26,14 @@ from spar.workspace import Workspace
 
 
 def certify(workspace: Workspace, digest: str, rng: np.random.Generator) -> int:
-    """A candidate whose returns are near 100, against a floor of 90. Returns the episodes that it took."""
+    """A candidate whose returns are near 100, against 95 and a floor of 90. Returns the episodes that it took."""
     state = commit(workspace, workspaces.Submit(digest, "benchmark"))
-    number, claim = len(state.versions), claim_for(state, workspace.settings, digest, 90)
+    number, claim = len(state.versions), claim_for(state, workspace.settings, "shadow", digest, 90)
+    pairs = paired(*(outcomes.of_returns(rng.normal(mean, 3, 2008), (0, 200)) for mean in (100, 95)), claim.terms)
+    claim = asked_of(workspace.settings, "shadow", state.incumbent.digest).sized(claim, pairs[:8], 95)
     begin = trials.BeginCertification(number, state.head.incumbent, claim, 0)
     trial = workspace.ledger.trial(commit(workspace, begin).head.trials)
-    judged = judge(claim, [outcomes.of_returns(rng.normal(100, 3, 2000), (0, 200))])
+    judged = judge(claim, [pairs[8:]])
     workspace.ledger.add_evidence(trial.number, 0, judged.evidence)
     commit(workspace, trials.Judged(trial, judged.certificate()))
     return judged.episodes

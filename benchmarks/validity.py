@@ -55,7 +55,7 @@ def peers_pass(values: Array, floor: float) -> tuple[Array, Array, Array]:
 
 def rates(claim: Claim, runs: Array, peers_see: Array | None = None) -> Rates:
     values = runs["low"] if peers_see is None else peers_see
-    return tuple(float(passes.mean()) for passes in (spar_passes(claim, runs), *peers_pass(values, claim.floor)))
+    return tuple(float(passes.mean()) for passes in (spar_passes(claim, runs), *peers_pass(values, claim.floor or 0)))
 
 
 def claim_of(task: Task, floor: float, source: str = "returns") -> Claim:

@@ -64,7 +64,9 @@ def first_outlier(outcomes: Array, terms: Terms) -> Outlier | None:
     if not len(outcomes):
         return None
     metrics = [outcomes[metric_column(at)] for at in range(len(terms.requirements.limited_metrics))]
-    return next(outliers(outcomes["return"], outcomes["ending"] == Ending.REWARD_OUT_OF_RANGE, metrics, terms), None)
+    paired = "control" in (outcomes.dtype.names or ())
+    returns = np.fmin(outcomes["return"], outcomes["control"]) if paired else outcomes["return"]
+    return next(outliers(returns, outcomes["ending"] == Ending.REWARD_OUT_OF_RANGE, metrics, terms), None)
 
 
 def require_in_range(outcomes: Array, terms: Terms, episode: str) -> None:

@@ -7,11 +7,15 @@ from spar.arrays import Array
 from spar.certification.judge import Judge
 from spar.certification.outcomes import NOTHING, Batches, with_columns
 from spar.certification.stats.independence import doubt
-from spar.certification.stats.projection import out_of_hope
+from spar.certification.stats.projection import chance_to_pass
 from spar.claims import Certificate
 from spar.errors import SimulatorFault
 
-_FEWEST_TO_GIVE_UP = 64
+_FEWEST_TO_GIVE_UP, _HOPELESS = 64, 0.05
+
+
+class Harm(Exception):
+    """Raised by a source that sees harm in episodes that are not yet evidence."""
 
 
 def draw(judge: Judge, batches: Batches, record: Callable[[int, Array], None]) -> Generator[int, None, Certificate]:
@@ -28,10 +32,12 @@ def draw(judge: Judge, batches: Batches, record: Callable[[int, Array], None]) -
                 if len(taken := judge.add(batch)):
                     record(judge.episodes - len(taken), taken)
                 yield judge.episodes
-                if not judge.decision and not judge.has_passed and judge.episodes >= look_at:
-                    look_at = int(1.5 * judge.episodes)
-                    if out_of_hope(judge.claim, judge.evidence):
+                if not judge.decision and not judge.has_passed and judge.played >= look_at:
+                    look_at = int(1.5 * judge.played)
+                    if not judge.early and chance_to_pass(judge.claim, judge.evidence) < _HOPELESS:
                         return judge.certificate(f"It is too close to call within the budget of {budget:,} episodes.")
+    except Harm as harm:
+        return judge.certificate(str(harm), "fail")
     except SimulatorFault as fault:
         return judge.certificate(str(fault))
     return concluded(judge)

@@ -19,6 +19,11 @@ from spar.policy.spec import Policy
 from spar.record import explain
 from spar.system.files import write_durably
 
+_RECOMPUTED = (
+    *("verdict", "floor", "delta", "episodes", "mean", "lower_bound", "effective_sample_size", "findings"),
+    *("lift", "lift_lower_bound", "margin", "per_unit"),
+)
+
 
 def require_empty(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -51,8 +56,8 @@ def verify(folder: Path) -> Certificate:
         raise Refused(str(error)) from None
     if fingerprint(evidence) != stated.evidence_sha256:
         raise Refused("The evidence is not that of the certificate.")
-    found = judge(stated.claim, [with_columns(evidence)]).certificate(stated.interruption)
-    for name in ("verdict", "floor", "delta", "episodes", "mean", "lower_bound", "effective_sample_size", "findings"):
+    found = judge(stated.claim, [with_columns(evidence)]).certificate(stated.interruption, stated.verdict)
+    for name in _RECOMPUTED:
         ours, theirs = (certificate.model_dump(include={name})[name] for certificate in (found, stated))
         if not _same(ours, theirs):
             raise Refused(f"The certificate gives {name} as {theirs}, and its evidence gives {ours}.")
@@ -61,14 +66,14 @@ def verify(folder: Path) -> Certificate:
 
 def _read_evidence(path: Path, certificate: Certificate) -> Array:
     columns = dict(certificate.evidence_columns)
-    if unknown := columns.keys() - {*(outcome_type(certificate.claim.terms.requirements).names or ())}:
+    if unknown := columns.keys() - {*(outcome_type(certificate.claim.terms.requirements, True).names or ())}:
         raise BadInput(f"The evidence has columns from a newer spar: {', '.join(sorted(unknown))}.")
     if not certificate.episodes:
         return np.zeros(0, [*columns.items()])
     table = read_table(path, list(columns))
     evidence = np.zeros(len(table), [*columns.items()])
     for name in columns:
-        evidence[name] = table.numbers(name, may_be_missing=name.startswith("metric"))
+        evidence[name] = table.numbers(name, may_be_missing=name.startswith(("metric", "control")))
     return evidence
 
 

@@ -36,6 +36,17 @@ OUTCOME = np.dtype(
     ]
 )
 """Evidence stored without a newer column reads it as zero, so zero must be every new column's neutral value."""
+_COMPARED = [
+    ("lift", "<f8"),  # its mean over spar's own randomness is at most the candidate's lift
+    ("stake", "<f8"),  # what the boldest bet stakes on it: at most 1 / B, where the lift cannot be under -B
+    ("lift_high", "<f8"),  # the same two for the opposite test, which needs a maximum
+    ("counter_stake", "<f8"),
+    ("control", "<f8"),  # the incumbent's return on the same seed
+    ("share", "<f8"),  # in a split, the chance with which this row's coin chose the candidate
+    ("in_control", "u1"),  # it chose the incumbent
+    ("unit_total", "u1"),  # the row is a unit's total, and no episode
+    ("early", "u1"),  # no pass comes at this row: the trial's least duration, or a window, is not over
+]
 NOTHING = np.zeros(0, OUTCOME)
 Batches = Generator[Array, None, None]
 """Outcomes in start order. A batch is empty while there is nothing new, so the caller can attend to other things."""
@@ -46,8 +57,33 @@ def metric_column(number: int) -> str:
     return f"metric_{number}"
 
 
-def outcome_type(requirements: Requirements) -> np.dtype[Any]:
-    return np.dtype([*OUTCOME.descr, *((metric_column(at), "<f8") for at in range(len(requirements.limited_metrics)))])
+def comparison_columns(metric: int | None = None) -> tuple[str, str]:
+    """Where a row's lift and its stake are: those of the return, or of a metric that is held to the incumbent's."""
+    return ("lift", "stake") if metric is None else (f"lift_{metric}", f"stake_{metric}")
+
+
+def outcome_type(requirements: Requirements, compared: bool = False) -> np.dtype[Any]:
+    metrics = [(metric_column(at), "<f8") for at in range(len(requirements.limited_metrics))]
+    held = [(name, "<f8") for at in requirements.held_metrics for name in comparison_columns(at)]
+    return np.dtype([*OUTCOME.descr, *metrics, *([*_COMPARED, *held] if compared else [])])
+
+
+def for_comparison(outcomes: Array, requirements: Requirements) -> Array:
+    """With the columns of a comparison added."""
+    rows = np.zeros(len(outcomes), outcome_type(requirements, compared=True))
+    rows[list(outcomes.dtype.names or ())] = outcomes
+    rows["control"] = np.nan
+    return rows
+
+
+def flag(outcomes: Array, name: str) -> Array:
+    """A flag that only a comparison's evidence has."""
+    return np.asarray(outcomes[name] > 0) if name in (outcomes.dtype.names or ()) else np.zeros(len(outcomes), bool)
+
+
+def candidates_own(outcomes: Array) -> Array:
+    """Which rows are episodes of the candidate, or estimates of them."""
+    return ~(flag(outcomes, "in_control") | flag(outcomes, "unit_total"))
 
 
 def with_columns(*batches: Array, columns: Columns | None = None) -> Array:

@@ -10,7 +10,7 @@ from functools import partial
 from spar.controller import actions
 from spar.controller.actions import CONTROLLER, commit
 from spar.controller.background import ERROR_TOPIC, BackgroundTask, running_tasks
-from spar.controller.candidates.evaluation import Evaluation, Steps
+from spar.controller.candidates.evaluation import Evaluation, Steps, same_trial
 from spar.controller.integrations import traces, webhook
 from spar.controller.integrations.registry import Registry
 from spar.controller.ladder import next_rung
@@ -86,7 +86,7 @@ class Controller:
         """With no floor for the task as it is set, nothing can be certified."""
         why = floors.mismatch(state, self._workspace.settings) or ""
         for version in state.candidates[:1]:
-            commit(self._workspace, trials.GiveUp(version.number, Stage.STALE if version.trial else Stage.REFUSED, why))
+            commit(self._workspace, trials.GiveUp(version.number, Stage.STALE if version.tried else Stage.REFUSED, why))
         return bool(state.candidates)
 
     def _promote(self, state: State) -> bool:
@@ -134,7 +134,7 @@ class Controller:
         stages = (Stage.SCREENING,) if waiting else (Stage.SCREENING, Stage.CERTIFYING)
         queue = [version for version in state.candidates if version.state in stages]
         version = min(queue, key=lambda v: (v.state is Stage.SCREENING, v.rung_of is None), default=None)
-        if version != self._evaluated:
+        if not same_trial(version, self._evaluated):
             self._drop_evaluation()
         if version is None:
             return False

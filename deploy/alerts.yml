@@ -12,7 +12,13 @@ groups:
         expr: max(increase(spar_alarms_total[15m])) > 0
         labels: {severity: page}
         annotations:
-          summary: Live returns fell under the floor. See `spar audit show`.
+          summary: Live returns dropped, or broke a requirement. See `spar audit show`.
+      - alert: SparUnderTheFloor
+        expr: max(spar_standing_alerts) > 0
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: The deployed version misses its floor or a requirement, and no fallback does better.
       - alert: SparRangeBreached
         expr: max(spar_breaches) > 0
         labels: {severity: page}

@@ -14,6 +14,7 @@ from spar.ledger import Stage, State, Version
 from spar.ledger.access import ACTING, Keys
 from spar.policy.runner import Runner
 from spar.policy_server.engine.deployment import Canary, Served, View, Withdrawn
+from spar.split import Split
 from spar.system.background import repeating
 from spar.workspace import Workspace
 
@@ -35,7 +36,7 @@ class Follower:
         """Why the view is behind the ledger, if it is."""
         self._seen = 0
         self._loader = ThreadPoolExecutor(1)
-        self._loading: tuple[int, Future[Canary]] | None = None
+        self._loading: tuple[int, Future[Served]] | None = None
 
     def following(self) -> AbstractContextManager[None]:
         return repeating(self._follow, POLL_SECONDS, patience=2)
@@ -55,8 +56,12 @@ class Follower:
             return
         self._state, self.keys = state, Keys(state, ACTING)
         # A canary stops at once, even if the version that should follow is slow to load or cannot be loaded.
-        wanted, before = _canary_version(state), self.view
-        canary = before.canary if wanted and wanted.number == before.canary_version else None
+        wanted, before = _split_of(state), self.view
+        canary = (
+            before.canary._replace(split=wanted)
+            if wanted and before.canary and wanted.version == before.canary_version
+            else None
+        )
         self.view = before._replace(canary=canary)
         horizon = (state.floor.terms.task if state.floor else self._workspace.settings.task).horizon
         try:
@@ -75,19 +80,20 @@ class Follower:
             self.view = self.view._replace(canary=canary)
         self._seen = state.revision
 
-    def _loaded_canary(self, version: Version) -> Canary | None:
+    def _loaded_canary(self, split: Split) -> Canary | None:
         """None while it loads. That is on another thread, so that no rollback waits for it."""
-        if self._loading is None or self._loading[0] != version.number:
-            self._loading = version.number, self._loader.submit(self._load_canary, version)
+        if self._loading is None or self._loading[0] != split.number:
+            self._loading = split.number, self._loader.submit(self._load_canary, self._state.versions[split.version])
         if not (loading := self._loading[1]).done():
             return None
         self._loading = None
-        return loading.result()
+        return Canary(loading.result(), split)
 
-    def _load_canary(self, version: Version) -> Canary:
-        claim = self._workspace.ledger.trial(version.trial).claim
+    def _load_canary(self, version: Version) -> Served:
+        if self._state.may_serve(version.number):
+            return self._served(version.number)
         loaded = self._warmed(version.digest, lambda: self.view.require_current(version.number), deployed=False)
-        return Canary(Served(version.number, *loaded), claim.canary_share or 0, claim.max_episodes or 0)
+        return Served(version.number, *loaded)
 
     def _require_unrevoked(self, digest: str) -> None:
         if digest in self._state.revoked and digest != self._state.versions[self.view.incumbent.version].digest:
@@ -115,10 +121,11 @@ class Follower:
         return runner, _warm(runner)
 
 
-def _canary_version(state: State) -> Version | None:
-    if state.head.paused or (state.floor and state.standing_breaches(state.floor.terms)):
-        return None
-    return next((v for v in state.candidates if v.state is Stage.CERTIFYING and v.traits.serves), None)
+def _split_of(state: State) -> Split | None:
+    """The split after an alarm goes on while promotion is paused, and a canary waits for it."""
+    if state.head.split or state.head.paused or (state.floor and state.standing_breaches(state.floor.terms)):
+        return state.head.split
+    return next((own.split for own in state.candidates if own.state is Stage.CERTIFYING and own.split), None)
 
 
 def _warm(runner: Runner) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from spar.errors import BadInput
@@ -19,6 +19,10 @@ Reset = Literal["none", "actor_head", "critic_head", "heads", "last_layers", "lo
 Switch = Literal["hard", "polyak", "trust_region"]
 Layer = Mapping[str, object]
 """Settings as a file, the environment or a command gave them, before they are checked."""
+
+
+Margin = Annotated[float, Field(ge=0)] | Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
+Share = Annotated[float, Field(gt=0, le=0.5)]
 
 
 class SourceTraits(NamedTuple):
@@ -70,21 +74,21 @@ class GateSettings(Record):
     """What a candidate must show, and how the evidence is drawn."""
 
     floor: float | None = None
-    """A declared floor. Unset, it is calibrated: the better of version 1 and the data set, less epsilon."""
-    epsilon: Annotated[float, Field(ge=0)] | Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")] = "5%"
-    """The slack under the baseline: a return, or a percentage of the baseline's magnitude."""
+    """A declared floor. Unset, a simulator's is calibrated: the better of version 1 and the data set, less epsilon."""
+    epsilon: Margin = "5%"
+    """The margin under the incumbent, and under the floor's baseline: a return, or a percentage of that mean."""
     delta: float = Field(0.05, gt=0, lt=1)
     """The risk of any false certificate over the workspace's life. Once any is spent, it cannot rise."""
     certifications: int | None = Field(None, ge=1)
     """Split the risk evenly over this many certifications and calibrations. Unset, there is no last one."""
     bound: BoundKind = "betting"
     """The confidence bound."""
-    evidence: Source | None = None
-    """Unset: shadow with a simulator, off_policy without. A canary serves an uncertified policy."""
+    evidence: Source | Annotated[tuple[Source, ...], Field(min_length=1, max_length=8)] | None = None
+    """One source, or stages such as ["shadow", "canary"]. Unset: shadow with a simulator, off_policy without."""
     estimator: Estimator = "doubly_robust"
     """The off-policy estimator."""
     max_episodes: int | None = Field(None, ge=1, le=100_000_000)
-    """Episodes after which a verdict is inconclusive. Unset: 2,000, or 1,000,000 off-policy."""
+    """The candidate's budget of episodes. Unset: 2,000, or 1,000,000 off-policy or for live single decisions."""
     screening_steps: int = Field(40_000, ge=1)
     """Steps that screening may use to tell a candidate from the incumbent."""
     calibration_seconds: float = Field(30, gt=0)
@@ -97,18 +101,47 @@ class GateSettings(Record):
     """Episodes that a worker runs side by side. Use 1 for a simulator that cannot share a process."""
     episode_seconds: float = Field(60, gt=0)
     """A simulator that takes longer than this for an episode counts as hung."""
-    canary_share: float = Field(0.05, gt=0, le=0.5)
-    """The most of new live episodes that a canary gets."""
+    canary_share: Share | Annotated[tuple[Share, ...], Field(min_length=1, max_length=8)] = 0.05
+    """The most of new live episodes that a canary gets, after 0.05 and 0.2 if they are less. Or a list."""
+    canary_units: tuple[str, ...] = Field((), max_length=10_000)
+    """If set, only these units can get a canary."""
+    canary_contexts: tuple[str, ...] = Field((), max_length=10_000)
+    """If set, only episodes in these contexts can get a canary."""
+    min_duration: float = Field(0, ge=0)
+    """Seconds of live traffic that a trial must cover before it can pass, such as 86400 for a whole day."""
+    unit_window: float = Field(86_400, ge=1)
+    """Seconds for which a unit stays with one side of a split. Each window gives one row of evidence for each unit."""
+    unit_episodes: int | None = Field(None, ge=1)
+    """How many of a unit's episodes count in a window. Unset, it is chosen from recent traffic."""
     recovery: bool = False
-    """While the incumbent is under the floor, admit candidates that are certified to beat it."""
+    """While the incumbent is under the floor, waive the floor."""
     rising_floor: bool = False
     """Raise the floor to each promoted version's lower bound, less epsilon."""
 
     def slack(self, baseline: float) -> float:
         """Epsilon as a return."""
-        if isinstance(self.epsilon, str):
-            return abs(baseline) * float(self.epsilon[:-1]) / 100
-        return self.epsilon
+        return margin_of(self.epsilon, baseline)
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Those through which a canary climbs."""
+        if isinstance(self.canary_share, tuple):
+            return tuple(sorted(set(self.canary_share)))
+        return (*(share for share in (0.05, 0.2) if share < self.canary_share), self.canary_share)
+
+
+def parsed_margin(text: str) -> float | str:
+    try:
+        margin: float | str = TypeAdapter(Margin, config={"allow_inf_nan": False}).validate_python(text.strip())
+    except ValidationError:
+        raise BadInput(
+            f"A margin is a return of zero or more, or a percentage such as 5%, and not {text[:40]!r}."
+        ) from None
+    return margin
+
+
+def margin_of(margin: float | str, baseline: float) -> float:
+    return abs(baseline) * float(margin[:-1]) / 100 if isinstance(margin, str) else margin
 
 
 class PromotionSettings(Record):
@@ -143,9 +176,9 @@ class MonitorSettings(Record):
     """The watch on the deployed version's live returns."""
 
     rollback: bool = True
-    """Whether an alarm rolls back. If not, it only pauses promotion and alerts."""
+    """Whether an alarm may split traffic and roll back. If not, it only pauses promotion and alerts."""
     false_alarm_episodes: int | None = Field(None, ge=10)
-    """The least mean episodes between false alarms, at the floor. Unset: 20,000, or 10⁹ at horizon 1."""
+    """The least mean episodes between false alarms, at a version's level. Unset: 20,000, or 10⁹ at horizon 1."""
     tripwire: int | None = Field(None, ge=1)
     """This many bad episodes in a row raise an alarm at once."""
     tripwire_under: float | None = None
@@ -308,12 +341,18 @@ class Settings(Record):
         return Terms(task=self.task, requirements=self.requirements)
 
     @property
-    def source(self) -> Source:
-        return self.gate.evidence or ("shadow" if self.task.env else "off_policy")
+    def stages(self) -> tuple[Source, ...]:
+        evidence = self.gate.evidence or ("shadow" if self.task.env else "off_policy")
+        return evidence if isinstance(evidence, tuple) else (evidence,)
 
     @property
-    def episode_budget(self) -> int:
-        return self.gate.max_episodes or SOURCES[self.source].budget
+    def simulated_stage(self) -> Source | None:
+        """The source in which the floor is calibrated, if any stage uses the simulator."""
+        return next((stage for stage in self.stages if self.task.env and SOURCES[stage].simulated), None)
+
+    def episode_budget(self, source: Source) -> int:
+        single_decisions = self.task.horizon == 1 and not SOURCES[source].simulated
+        return self.gate.max_episodes or (1_000_000 if single_decisions else SOURCES[source].budget)
 
     def with_preset(self) -> Self:
         return self.replace(task=self.task.with_preset())

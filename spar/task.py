@@ -106,25 +106,39 @@ class Metric(Record):
     min_mean: float | None = None
     max_rate: float | None = Field(None, gt=0, lt=1)
     """The largest share of episodes whose value may be other than zero."""
+    max_increase: float | None = Field(None, ge=0)
+    """The most by which its mean may be over the incumbent's."""
+    max_decrease: float | None = Field(None, ge=0)
+    """The most by which its mean may be under the incumbent's."""
 
     @model_validator(mode="after")
     def _means_have_a_range(self) -> Self:
         for limit in (limit for limit in (self.max_mean, self.min_mean) if limit is not None):
             if self.range is None or not self.range[0] < limit < self.range[1]:
                 raise ValueError("a limit on the mean needs a `range = [LO, HI]` that it lies strictly within")
+        if (self.max_increase, self.max_decrease) != (None, None) and self.range is None:
+            raise ValueError("a limit on the change in the mean needs a `range = [LO, HI]`")
+        if self.max_increase is not None and self.max_decrease is not None:
+            raise ValueError("max_increase and max_decrease rule each other out")
         if self.max_mean is not None and self.min_mean is not None and self.min_mean >= self.max_mean:
             raise ValueError("min_mean must be under max_mean")
         return self
 
     @property
     def limited(self) -> bool:
-        return (self.max_mean, self.min_mean, self.max_rate) != (None, None, None)
+        return (self.max_mean, self.min_mean, self.max_rate, self.tolerance) != (None,) * 4
+
+    @property
+    def tolerance(self) -> float | None:
+        """How much worse than the incumbent's its mean may be, if it is held to that."""
+        return self.max_decrease if self.max_increase is None else self.max_increase
 
     @property
     def assumed_range(self) -> tuple[float, float]:
         """The ends of the range that a limit rests on. A value beyond another end is only capped."""
         low, high = self.range or (0, 0)
-        return -math.inf if self.min_mean is None else low, math.inf if self.max_mean is None else high
+        bottom = -math.inf if self.min_mean is None and self.max_decrease is None else low
+        return bottom, math.inf if self.max_mean is None and self.max_increase is None else high
 
 
 class Requirements(Record):
@@ -153,6 +167,11 @@ class Requirements(Record):
     def limited_metrics(self) -> dict[str, Metric]:
         """In the order of their columns in the evidence."""
         return {name: metric for name, metric in sorted(self.metrics.items()) if metric.limited}
+
+    @property
+    def held_metrics(self) -> dict[int, Metric]:
+        """Those that are held to the incumbent's, by their places among the limited ones."""
+        return {at: metric for at, metric in enumerate(self.limited_metrics.values()) if metric.tolerance is not None}
 
     @property
     def needed_metrics(self) -> dict[str, Metric]:

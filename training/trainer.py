@@ -11,7 +11,7 @@ import numpy as np
 from spar.errors import Refused, Unavailable, first_line
 from spar.ledger import Stage, State
 from spar.ledger.lease import Lease
-from spar.ledger.submission import submit
+from spar.ledger.submission import TRAINER, submit
 from spar.policy.spec import Policy
 from spar.settings import Reset
 from spar.system.files import write_durably
@@ -32,7 +32,6 @@ from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-ORIGIN = "trainer"
 FEWEST_STEPS = 1000
 WARM_UP_UPDATES = 4000
 STALLED_CANDIDATES = {"lora": 4, "none": 16, "full": 32}
@@ -44,7 +43,7 @@ _RETRY_SECONDS = 5
 
 def train(workspace: Workspace) -> None:
     """Run the trainer whenever no other process does."""
-    with Lease(workspace.ledger, ORIGIN) as lease:
+    with Lease(workspace.ledger, TRAINER) as lease:
         trainer = None
         while not stopping.is_set():
             try:
@@ -91,7 +90,7 @@ class Trainer:
     def _follow(self, state: State) -> Learner:
         """Start, reset or re-anchor the learner, as the ledger and its own progress call for."""
         progress, learner, incumbent = self.progress, self.learner, state.incumbent
-        ours = state.versions[incumbent.rung_of or incumbent.number].origin == ORIGIN
+        ours = state.versions[incumbent.rung_of or incumbent.number].origin == TRAINER
         moved = incumbent.number != progress.parent
         if moved:
             self.progress = progress.replace(
@@ -175,10 +174,10 @@ class Trainer:
         feed.save()
         write_durably(workspace.checkpoint, checkpoints.encode(learner, self.progress))
         version = None
-        if not any(candidate.origin == ORIGIN for candidate in state.candidates):
-            rule = partial(submit, digest=workspace.policies.put(policy), origin=ORIGIN, parent=self.progress.parent)
+        if not any(candidate.origin == TRAINER for candidate in state.candidates):
+            rule = partial(submit, digest=workspace.policies.put(policy), origin=TRAINER, parent=self.progress.parent)
             try:
-                version = len(workspace.ledger.apply(rule, ORIGIN).versions)
+                version = len(workspace.ledger.apply(rule, TRAINER).versions)
             except Refused as error:
                 log.info("No candidate this time: %s", error)
         metrics = {
@@ -215,7 +214,7 @@ class Trainer:
     def _trainable_incumbent(self, state: State) -> Policy:
         """The parent policy, or its warm-start conversion if the trainer did not produce it."""
         parent = state.versions[self.progress.parent]
-        ours = state.versions[parent.rung_of or parent.number].origin == ORIGIN
+        ours = state.versions[parent.rung_of or parent.number].origin == TRAINER
         return beyond_the_data(self._workspace.policies.get(parent.digest if ours else self.progress.base))
 
     def _anchor(self, learner: Learner, policy: Policy) -> None:
@@ -224,7 +223,7 @@ class Trainer:
 
     def _stalled(self, state: State) -> int:
         since = (state.versions[number] for number in range(self.progress.stalled_since + 1, len(state.versions) + 1))
-        return sum(version.origin == ORIGIN and version.state in _TURNED_DOWN for version in since)
+        return sum(version.origin == TRAINER and version.state in _TURNED_DOWN for version in since)
 
     def _export(self, learner: Learner) -> Policy:
         return learner.actor.export(self._replay.observations(64))

@@ -1,22 +1,25 @@
 """What the sources that read live episodes have in common."""
 
+import math
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from spar.arrays import Array
 from spar.certification.breaches import out_of_range
+from spar.certification.comparing import Asked
 from spar.certification.drawing import draw
 from spar.certification.evidence.base import Certifying, EvidenceSource, Start
 from spar.certification.evidence.too_late import TooLateRewards
 from spar.certification.judge import Judge
 from spar.certification.off_policy import Log
-from spar.certification.outcomes import NOTHING, Batches, Ending, outcome_type, unknowns
+from spar.certification.outcomes import Batches, Ending, candidates_own, flag, unknowns
 from spar.certification.plan import Pilot
 from spar.certification.screening import FEWEST_EPISODES
 from spar.certification.simulator.pool import RolloutPool
@@ -32,7 +35,10 @@ from spar.policy.spec import Policy
 from spar.workspace import Workspace
 
 WAIT_SECONDS, _STEPS_PER_BATCH = 0.1, 20_000
-Estimate = Callable[[Log], Array]
+_MOST_ROWS = 2_000_000
+"""A trial that must run for a set time takes about this many episodes at most."""
+Timed = Iterator[tuple[Array, Array]]
+"""Outcomes, and when the episode of each began."""
 
 
 class Live(EvidenceSource):
@@ -55,23 +61,23 @@ class Live(EvidenceSource):
             self._require_reported(self.recent())
         return ()
 
-    def pilot(self, policy: Policy, claim: Claim) -> Pilot:
+    def pilot(self, policy: Policy, claim: Claim, incumbent: Policy | None, asked: Asked | None) -> Pilot:
         """The pilot is the incumbent's recent episodes, which also give the rate of traffic."""
+        assert incumbent
+        assert asked
         self.joined.catch_up()
         if (count := len(rows := self.recent())) < FEWEST_EPISODES:
             raise Refused(f"A plan needs {FEWEST_EPISODES} live episodes of the incumbent, and has {count}.")
-        pace = float(np.ptp(numbers(rows, "closed"))) / SECOND / (count - 1)
-        pilot = self._pilot_on(self._log(rows, policy), policy, claim)
-        return pilot._replace(seconds_per_episode=pace / (claim.canary_share or 1))
+        return self._pilot_on(rows, policy, incumbent, claim, asked)._replace(seconds_per_episode=pace_of(rows))
 
     def evidence(self, policy: Policy, claim: Claim | None, start: Start) -> Batches:
-        return after(start.recorded, self._outcomes(policy, claim, start, None))
+        return after(start.recorded, self._timed(policy, claim, start, None))
 
     def certify(self, policy: Policy, claim: Claim, start: Start) -> Certifying:
         certificate, evidence = yield from super().certify(policy, claim, start)
         if certificate.verdict == "pass" and (why := (yield from self._late_doubt(policy, certificate, start))):
             certificate = certificate.replace(verdict="inconclusive", reason=why, interruption=why)
-        elif certificate.verdict != "pass" and (hint := unknowns_hint(evidence, claim.floor)):
+        elif certificate.verdict != "pass" and (hint := unknowns_hint(evidence, claim)):
             certificate = certificate.replace(reason=f"{certificate.reason} {hint}")
         return certificate, evidence
 
@@ -81,11 +87,17 @@ class Live(EvidenceSource):
         return self.joined.latest(self._settings.gate.screening_steps, FEWEST_EPISODES, incumbent)
 
     @abstractmethod
-    def _pilot_on(self, log: Log, policy: Policy, claim: Claim) -> Pilot: ...
+    def _pilot_on(self, rows: Table, policy: Policy, incumbent: Policy, claim: Claim, asked: Asked) -> Pilot: ...
 
     @abstractmethod
-    def _outcomes(self, policy: Policy, claim: Claim | None, start: Start, late: TooLateRewards | None) -> Batches:
+    def _outcomes(self, policy: Policy, claim: Claim | None, start: Start, late: TooLateRewards | None) -> Timed:
         """All of the trial's outcomes in start order, with the `late` rewards if they are given."""
+
+    def _timed(self, policy: Policy, claim: Claim | None, start: Start, late: TooLateRewards | None) -> Batches:
+        self._starts = []
+        for outcomes, starts in self._outcomes(policy, claim, start, late):
+            self._starts += [starts.copy()] if len(starts) else []
+            yield np.ascontiguousarray(outcomes)
 
     def _require_reported(self, rows: Table) -> None:
         outcomes = Outcomes(rows, self._settings.task)
@@ -108,39 +120,37 @@ class Live(EvidenceSource):
             episodes = replace(episodes, rewards=rewards, complete=episodes.complete & ~broken, metrics=metrics)
         return Log.of(episodes, policy.spec, terms)
 
-    def _fresh(
-        self, policy: Policy, claim: Claim | None, start: Start, late: TooLateRewards | None, estimate: Estimate
-    ) -> Batches:
-        """Episodes that began after the risk was spent: nothing that trained or screened the policy is among them.
+    def _since(self, start: Start) -> int:
+        """Episodes count from after the risk was spent, so that none has trained or screened the policy."""
+        return int(start.time * SECOND) + nanoseconds(self._workspace.shared * self._settings.storage.lag_seconds)
 
-        A canary's are all of its version's, and wait only for each other. A calibration's are the incumbent's.
-        """
-        joined, canary = self.joined, bool(claim and claim.traits.serves)
-        skew = nanoseconds(self._workspace.shared * self._settings.storage.lag_seconds)
-        since = int(start.time * SECOND) + (-2 * skew - SECOND if canary else skew)
+    def _in_order(
+        self, since: int, dtype: np.dtype[Any], wanted: Callable[[Table], Array], make: Callable[[Table], Array]
+    ) -> Iterator[tuple[Array, Array, int]]:
+        """Yields what is made of the wanted episodes, when each began, and a time before which no more will come."""
+        joined = self.joined
         joined.refresh()
-        cursor, order = Cursor(joined, EPISODES, joined.row_at(EPISODES, since)), StartOrder(0 if canary else None)
-        columns = outcome_type(self._settings.requirements)
-        self._starts = []
+        cursor, order = Cursor(joined, EPISODES, joined.row_at(EPISODES, since)), StartOrder(None)
+        kind, reached, complete = np.dtype([("made", dtype), ("started", np.int64), ("wanted", bool)]), 0, 0
         while True:
             for rows in (part for block in cursor.read() for part in _in_parts(block)):
-                started, own = numbers(rows, "started"), numbers(rows, "version") == start.version
-                counted = np.flatnonzero(~numbers(rows, "fragment", False) & (own if canary else started >= since))
-                places = numbers(rows, "turn" if canary else "number")[counted]
-                for first in places[numbers(rows, "previous_start")[counted] < since] if order.next is None else ():
+                rows = taken(
+                    rows, np.flatnonzero(~numbers(rows, "fragment", False) & (numbers(rows, "started") >= since))
+                )
+                places, items = numbers(rows, "number"), np.zeros(len(rows), kind)
+                for first in places[numbers(rows, "previous_start") < since]:
                     order.next = int(first)
-                items = np.zeros(len(counted), [("outcome", columns), ("started", np.int64)])
-                if (wanted := own[counted] | (claim is not None)).any():
-                    items["outcome"][wanted] = estimate(self._log(taken(rows, counted[wanted]), policy, late))
-                    items["started"][wanted] = started[counted[wanted]]
+                items["started"], items["wanted"] = numbers(rows, "started"), wanted(rows)
+                if items["wanted"].any():
+                    items["made"][items["wanted"]] = make(taken(rows, np.flatnonzero(items["wanted"])))
                 ready = order.add(places, items)
-                if claim and claim.max_episodes:
-                    order.keep_first(claim.max_episodes)
-                self._starts.append((ready := ready[ready["started"] > 0])["started"].copy())
-                yield ready["outcome"].copy()
+                complete, ready = int(ready["started"].max(initial=complete)), ready[ready["wanted"]]
+                yield ready["made"], ready["started"], complete
             if cursor.skipped:
                 raise SimulatorFault("Some of its episodes have been deleted from the table of episodes.")
-            yield NOTHING
+            complete = max(complete, reached) if order.next == joined.checkpoint.begun else complete
+            yield np.zeros(0, dtype), np.zeros(0, np.int64), complete
+            reached = joined.reached()
             if not joined.refresh():
                 time.sleep(WAIT_SECONDS)
 
@@ -148,10 +158,10 @@ class Live(EvidenceSource):
         """Why a pass does not hold with the rewards that came after their window, if it does not."""
         claim, joined = certificate.claim, self.joined
         late = TooLateRewards(joined, claim.terms, int(start.time * SECOND))
-        patience, judged, last = late.patience((certificate.mean or 0) - claim.floor), None, np.iinfo(np.int64).max
+        patience, judged, last = late.patience(_lead(certificate)), None, np.iinfo(np.int64).max
         while (patience and judged is None) or late.count(last) != (judged or 0):
             trial = Judge(claim)
-            amended = yield from draw(trial, self._outcomes(policy, claim, start, late), lambda *_: None)
+            amended = yield from draw(trial, self._timed(policy, claim, start, late), lambda *_: None)
             if amended.verdict != "pass":
                 return (
                     f"It passed, but not with the {late.count(last):,} rewards in stray_rewards/ that came after "
@@ -168,12 +178,31 @@ class Live(EvidenceSource):
         return None
 
 
-def unknowns_hint(outcomes: Array, floor: float) -> str | None:
-    """What would help, if the episodes that are known clear the floor and the unknown ones stand in the way."""
+def pace_of(rows: Table) -> float:
+    """The mean seconds between these episodes."""
+    return float(np.ptp(numbers(rows, "started"))) / SECOND / (len(rows) - 1) if len(rows) > 1 else 0
+
+
+def thinning(rows: Table, seconds: float) -> int:
+    """One in how many episodes can be evidence, if traffic like these rows must go on for this long."""
+    return max(math.ceil(seconds / pace / _MOST_ROWS), 1) if len(rows) >= 1000 and (pace := pace_of(rows)) else 1
+
+
+def unknowns_hint(outcomes: Array, claim: Claim) -> str | None:
+    """What would help, unless the episodes that are known speak against the candidate too."""
+    outcomes = outcomes[~flag(outcomes, "unit_total")]
     known = outcomes[outcomes["ending"] != Ending.INCOMPLETE]
-    if len(known) >= 0.999 * len(outcomes) or (len(known) and known["low"].mean() < floor):
+    if len(known) >= 0.999 * len(outcomes):
         return None
-    return f"Unknown returns count as the worst. {unknowns(outcomes)}"
+    if claim.floor is not None and len(own := known[candidates_own(known)]) and own["low"].mean() < claim.floor:
+        return None
+    return f"Unknown returns count against it. {unknowns(outcomes)}"
+
+
+def _lead(certificate: Certificate) -> float:
+    """The least that it passed by, as a return."""
+    leads = [] if certificate.floor is None else [(certificate.mean or 0) - certificate.floor]
+    return min([*leads, (certificate.lift or 0) + certificate.margin] if certificate.margin is not None else leads)
 
 
 def after(recorded: Array, batches: Iterable[Array]) -> Batches:

@@ -28,7 +28,7 @@ RETURN_NAMES = {"return": ("returns", "episode_return", "r")}
 
 
 def read_returns(path: Path, terms: Terms, mapping: Mapping[str, str] | None = None) -> Array:
-    table = read_table(path, ["return", *_requirement_columns(terms.requirements)], ["l", "t"], mapping, RETURN_NAMES)
+    table = read_table(path, ["return", *requirement_columns(terms.requirements)], ["l", "t"], mapping, RETURN_NAMES)
     timed = all(len(table.columns.get(role, ())) == 1 for role in "lt")
     if timed and ran_side_by_side(table.numbers("l"), table.numbers("t")):
         raise BadInput(
@@ -36,8 +36,13 @@ def read_returns(path: Path, terms: Terms, mapping: Mapping[str, str] | None = N
             "as VecMonitor writes them. That favours short episodes. Record with Monitor on one environment, or "
             "certify with --env. If they did run one after another, delete the column t."
         )
+    return outcomes_in(table, table.numbers("return"), terms)
+
+
+def outcomes_in(table: Table, returns: Array, terms: Terms) -> Array:
+    """For a table with a row for each episode."""
     metrics = _metrics(table, terms.requirements, np.arange(len(table)), np.ones(len(table), int))
-    result = outcomes.of_returns(table.numbers("return"), terms.task.declared_range, list(metrics.T))
+    result = outcomes.of_returns(returns, terms.task.declared_range, list(metrics.T))
     result["bad"], result["context"] = _bad_events_and_contexts(table, terms.requirements)
     return result
 
@@ -49,7 +54,7 @@ def read_log(
     horizon = terms.task.horizon
     if format_of(path) != "table":
         return _log_of(path, read_dataset(path, horizon, mapping).fitted(spec.spaces, ordered=ordered), spec, terms)
-    required = ["observation", "action", "reward", *_requirement_columns(terms.requirements)]
+    required = ["observation", "action", "reward", *requirement_columns(terms.requirements)]
     optional = ["probability", "log_prob", "action_mask", "terminated", "truncated", "done", "environment", "step"]
     (optional if horizon == 1 else required).append("episode_id")
     table = read_table(path, required, optional, mapping, NAMES | {"action_mask": ("action_masks",)})
@@ -131,7 +136,7 @@ def _log_of(path: Path, dataset: Dataset, spec: Spec, terms: Terms) -> Log:
     return Log.of(dataset.episodes, spec, terms)
 
 
-def _requirement_columns(requirements: Requirements) -> list[str]:
+def requirement_columns(requirements: Requirements) -> list[str]:
     names = [*filter(None, [requirements.bad_event]), *requirements.limited_metrics]
     return [*dict.fromkeys(names), *["context"] * bool(requirements.context_floors)]
 

@@ -2,22 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from spar.arrays import Array
+from spar.certification.comparing import Asked, baseline_of, goodness
 from spar.certification.off_policy.finite import LARGEST_OBSERVATION, never_faults
 from spar.certification.off_policy.log import Log
-from spar.certification.off_policy.return_bounds import ReturnBounds, return_bounds
+from spar.certification.off_policy.return_bounds import ReturnBounds, own_outcomes, return_bounds
 from spar.certification.off_policy.values import MODELLED_STEPS, ValueModel
-from spar.certification.outcomes import Ending, with_columns
+from spar.certification.outcomes import Ending, comparison_columns, for_comparison, metric_column, with_columns
 from spar.certification.stats.projection import episodes_to_pass
 from spar.claims import Claim
 from spar.errors import Refused
 from spar.policy.loading import SAMPLES
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy
-from spar.task import Task
+from spar.settings import Estimator
+from spar.task import Task, Terms
 
 LoggingPolicies = Callable[[int], Runner]
 """The policy that played an episode, by the episode's version."""
@@ -48,13 +51,22 @@ class Evaluator:
         self._model: ValueModel | None = None
         self._rng = np.random.default_rng([2, 0])  # fixed, so that running again is no second try
 
-    def prepare(self, claim: Claim, earlier: Log) -> tuple[Claim, Array]:
+    def prepare(self, claim: Claim, earlier: Log, asked: Asked | None = None) -> tuple[Claim, Array]:
         """Choose the estimator on episodes that are not evidence. Returns the claim with it, and a pilot.
 
         Half of them fit a value model. On the other half, the margin that promises the fewest episodes
         wins, and plain importance sampling if none does better.
         """
-        plain = claim.replace(estimator="importance_sampling", margin=0), self.outcomes(earlier, 0)
+        terms, baseline = (
+            asked and claim.terms,
+            baseline_of(own_outcomes(earlier, self._task), self._task.declared_range),
+        )
+
+        def option(estimator: Estimator, margin: float, log: Log) -> tuple[Claim, Array]:
+            pilot, own = self.outcomes(log, margin, terms), claim.replace(estimator=estimator, margin=margin)
+            return asked.sized(own, pilot, baseline) if asked else own, pilot
+
+        plain = option("importance_sampling", 0, earlier)
         if claim.estimator != "doubly_robust" or self._logging is None or self.candidate.spec.states:
             return plain
         self.fit(earlier[: len(earlier) // 2])
@@ -62,16 +74,20 @@ class Evaluator:
             return plain
         held_out = _latest(earlier[len(earlier) // 2 :])
         low, high = self._task.declared_range
-        claims = [plain[0], *(claim.replace(margin=part * (high - low)) for part in _MARGINS)]
-        pilots = [self.outcomes(held_out, option.margin) for option in claims]
-        # All estimate the same mean. Compare them at a common mean, so that the lowest variance wins and not luck.
-        mean = min(pilots, key=lambda pilot: pilot["low"].var())["low"].mean()
-        costs = [
-            episodes_to_pass(option.replace(floor=claim.floor + pilot["low"].mean() - mean), pilot)
-            for option, pilot in zip(claims, pilots, strict=True)
-        ]
-        best = min(range(len(claims)), key=lambda at: (costs[at], pilots[at]["low"].var()))
-        return (claims[best], pilots[best]) if best else plain
+        options = [option("importance_sampling", 0, held_out)]
+        options += [option("doubly_robust", part * (high - low), held_out) for part in _MARGINS]
+        # All estimate the same means. Compare them at common ones, so that the lowest variance wins and not luck.
+        columns = ("low", "lift") if asked else ("low",)
+        _, steadiest = min(options, key=lambda own: own[1][columns[-1]].var())
+        costs = []
+        for own, pilot in options:
+            floor = None if own.floor is None else own.floor + pilot["low"].mean() - steadiest["low"].mean()
+            own, pilot = own.replace(floor=floor), pilot.copy()
+            if asked:
+                pilot["lift"] += max(steadiest["lift"].mean(), 0) - pilot["lift"].mean()
+                own = asked.sized(own, pilot, baseline)
+            costs.append((episodes_to_pass(own, pilot), pilot[columns[-1]].var()))
+        return options[best] if (best := costs.index(min(costs))) else plain
 
     def fit(self, earlier: Log) -> None:
         log, actions = _latest(earlier), self.candidate.actions
@@ -80,9 +96,9 @@ class Evaluator:
             distribution, _ = log.under(self.candidate)
             self._model = ValueModel(log, gains, actions.expectation_points(distribution, self._rng), actions)
 
-    def outcomes(self, log: Log, margin: float) -> Array:
-        """With a margin of zero, plain importance sampling."""
-        return with_columns(*(self._estimate(part, margin) for part in log.parts()))
+    def outcomes(self, log: Log, margin: float, compared: Terms | None = None) -> Array:
+        """With a margin of zero, plain importance sampling. With terms, it is `compared` with the logging policy."""
+        return with_columns(*(self._estimate(part, margin, compared) for part in log.parts()))
 
     def log_ratios(self, log: Log) -> tuple[Array, Array]:
         """For each step, log π(a|s) − log μ(a|s), and whether the candidate is at fault there."""
@@ -92,17 +108,18 @@ class Evaluator:
         # A step with no propensity gets no weight, which can only lower the estimate.
         return distribution.log_prob(log.actions) - np.nan_to_num(log.log_probs, nan=np.inf), faults
 
-    def _estimate(self, log: Log, margin: float) -> Array:
+    def _estimate(self, log: Log, margin: float, compared: Terms | None) -> Array:
         bounds = self._return_bounds(log)
         log_ratios, faults = self.log_ratios(log)
         weights = np.exp(np.minimum(np.cumsum(log.padded(log_ratios, 0), axis=1), _LARGEST_LOG_WEIGHT))
         gains, losses = weights * np.maximum(np.diff(bounds.least), 0), weights * np.maximum(-np.diff(bounds.most), 0)
-        result = bounds.outcomes
+        result, theirs = bounds.outcomes.copy(), np.zeros(len(log))
         result["weight"] = weights[:, -1]
         result["low"] = bounds.least[:, 0] + gains.sum(axis=1)
         result["high"] = bounds.most[:, 0] - losses.sum(axis=1)
         if margin and self._model is not None:
             result["low"] += self._control_variate(self._model, log, weights, gains, margin)
+            theirs = self._logging_control_variate(self._model, log, margin) if compared else theirs
         result["ending"][result["ending"] == Ending.POLICY_FAULT] = Ending.INCOMPLETE  # the logging policy's fault
         faulty = log.padded(faults, 0).any(axis=1) & (result["ending"] != Ending.REWARD_OUT_OF_RANGE)
         if self._per_decision and log.padded(faults, 0)[:, 1:].any():
@@ -110,7 +127,7 @@ class Evaluator:
         worst, _ = self._task.declared_range
         result["low"][faulty] = np.minimum(result["low"][faulty], worst)
         result["weight"][faulty], result["ending"][faulty] = 0, Ending.POLICY_FAULT
-        return result
+        return _compared(result, bounds, theirs, log, margin, compared) if compared else result
 
     def _return_bounds(self, log: Log) -> ReturnBounds:
         """If the candidate might fault, the lower bound stays at the minimum return until the episode ends."""
@@ -147,6 +164,23 @@ class Evaluator:
             slack[episodes] += term + gains[episodes, step]
         return total
 
+    def _logging_control_variate(self, model: ValueModel, log: Log, margin: float) -> Array:
+        """The same for the logging policy's own return, so that the two cancel wherever the policies agree.
+
+        q is cut down so that the sum never rises over the margin.
+        """
+        total = np.zeros(len(log))
+        for step, version in product(range(min(MODELLED_STEPS, log.lengths.max())), np.unique(log.versions).tolist()):
+            own = log.versions[log.taken[:, step]] == version
+            episodes, rows = np.flatnonzero(log.taken[:, step])[own], np.flatnonzero(log.step_numbers == step)[own]
+            if len(rows) and self._logging and (runner := self._logging(version)).explores:
+                distribution, faults = log.under(runner, rows)
+                points, chances = runner.actions.expectation_points(distribution, self._rng)
+                q = model.values(step, log.observations[rows], np.concatenate([points, log.actions[None, rows]]))
+                q = np.minimum(q, 0.99 * (margin - total[episodes]))
+                total[episodes] += np.where(faults, 0, np.nan_to_num((chances * q[:-1]).sum(axis=0) - q[-1]))
+        return total
+
     def _logging_log_probs(self, log: Log, steps: Array, versions: Array, actions: Array) -> Array:
         result = np.full(actions.shape[:2], -np.inf)
         for version in np.unique(versions).tolist():
@@ -155,6 +189,32 @@ class Evaluator:
                 distribution, faults = log.under(runner, steps[rows])
                 result[:, rows] = np.where(faults, -np.inf, [distribution.log_prob(a[rows]) for a in actions])
         return result
+
+
+def _compared(result: Array, bounds: ReturnBounds, theirs: Array, log: Log, margin: float, terms: Terms) -> Array:
+    """The candidate's estimate less the logged return. `theirs` is the control variate of that return.
+
+    What is unknown is at its least where the weight is over 1, and at its most elsewhere. The rest of an episode that
+    broke off has no weight, so it is at its least for the candidate and at its most for the logging policy.
+    """
+    rows, own, (low, high) = (
+        for_comparison(result, terms.requirements),
+        bounds.outcomes["low"],
+        terms.task.declared_range,
+    )
+    discount = np.where(log.complete, np.maximum(1 - result["weight"], 0), 1)
+    rows["lift"] = result["low"] - (own + theirs) - discount * (bounds.best - own)
+    rows["lift_high"] = result["high"] - own
+    rows["stake"], rows["counter_stake"] = 1 / (high - low + 2 * margin), 1 / (high - low)
+    for at, metric in terms.requirements.held_metrics.items():
+        (lift, stake), values, weight = (
+            comparison_columns(at),
+            result[metric_column(at)],
+            result["weight"] * log.complete,
+        )
+        rows[lift] = (weight - 1) * goodness(values, metric, weight < 1)
+        rows[stake] = 1 / np.ptp(metric.range or (0, 1))
+    return rows
 
 
 def _latest(log: Log) -> Log:

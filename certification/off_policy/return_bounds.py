@@ -26,6 +26,8 @@ class ReturnBounds:
     """The matching upper bound: the most that the episode could still score."""
     outcomes: Array
     """The outcomes of the policy that played the episodes."""
+    best: Array
+    """The most that each can have returned."""
 
 
 def return_bounds(log: Log, task: Task) -> ReturnBounds:
@@ -47,7 +49,7 @@ def return_bounds(log: Log, task: Task) -> ReturnBounds:
     least, most = (earned + reward * steps_to_come(steps, task) for reward in (min(worst, 0), max(best, 0)))
     over = steps >= np.maximum(log.lengths, 1)[:, None]
     least, most = (np.clip(np.where(over, returns[:, None], limit), low, high) for limit in (least, most))
-    return ReturnBounds(least, most, result)
+    return ReturnBounds(least, most, result, scores.most)
 
 
 def own_outcomes(log: Log, task: Task) -> Array:

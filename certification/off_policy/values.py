@@ -1,5 +1,7 @@
 """A value model for the doubly robust estimator. A poor one costs episodes, never validity."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from spar.arrays import Array
@@ -12,17 +14,34 @@ _FOURIER_FEATURES = 64
 _FEWEST_ROWS = 20
 
 
+class Features:
+    """The inputs, standardised, and random Fourier features of them."""
+
+    def __init__(self, inputs: Array) -> None:
+        self._mean, self._deviation = inputs.mean(axis=0), inputs.std(axis=0) + 1e-6
+        rng, size = np.random.default_rng(0), inputs.shape[1]
+        self._frequencies = rng.standard_normal((size, _FOURIER_FEATURES)) / np.sqrt(size)
+        self._phases = rng.uniform(0, 2 * np.pi, _FOURIER_FEATURES)
+
+    def __call__(self, inputs: Array) -> Array:
+        z = (inputs - self._mean) / self._deviation
+        # The constant is large so that the ridge hardly shrinks it.
+        return np.column_stack([np.full(len(z), 10), z, np.cos(z @ self._frequencies + self._phases) / 4])
+
+
+def regression(inputs: Array, targets: Array) -> Callable[[Array], Array]:
+    features = Features(inputs)
+    coefficients = _ridge(features(inputs), targets)
+    return lambda others: np.nan_to_num(features(others) @ coefficients)
+
+
 class ValueModel:
     """Predicts the gain still to come after an action, by one ridge regression on random features for each step."""
 
     def __init__(self, log: Log, gains: Array, points: tuple[Array, Array], space: ActionSpace) -> None:
         """`gains` is each step's rise in the return's lower bound. `points` is the candidate's `expectation_points`."""
         self._space = space
-        inputs = self._inputs(log.observations, log.actions)
-        self._mean, self._deviation = inputs.mean(axis=0), inputs.std(axis=0) + 1e-6
-        rng, size = np.random.default_rng(0), inputs.shape[1]
-        self._frequencies = rng.standard_normal((size, _FOURIER_FEATURES)) / np.sqrt(size)
-        self._phases = rng.uniform(0, 2 * np.pi, _FOURIER_FEATURES)
+        self._expanded = Features(self._inputs(log.observations, log.actions))
         self._coefficients: dict[int, Array] = {}
 
         targets = gains.copy()
@@ -60,9 +79,7 @@ class ValueModel:
         return np.column_stack([observations.reshape(len(observations), -1), *own]).astype(np.float64)
 
     def _features(self, observations: Array, actions: Array) -> Array:
-        z = (self._inputs(observations, actions) - self._mean) / self._deviation
-        # The constant is large so that the ridge hardly shrinks it.
-        return np.column_stack([np.full(len(z), 10), z, np.cos(z @ self._frequencies + self._phases) / 4])
+        return self._expanded(self._inputs(observations, actions))
 
 
 def _ridge(features: Array, targets: Array) -> Array:

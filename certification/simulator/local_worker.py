@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,13 @@ class LocalWorker:
         self._policies = tempfile.TemporaryDirectory(prefix="spar-")
         self._folder = Path(self._policies.name, "none")
 
-    def send(self, request: Message, policy: Policy | None = None) -> None:
-        """A job's first request carries its policy. A request for another job cancels all earlier requests."""
-        if policy:
+    def send(self, request: Message, policies: Sequence[Policy] = ()) -> None:
+        """A job's first request carries its policies. A request for another job cancels all earlier requests."""
+        if policies:
             shutil.rmtree(self._folder, ignore_errors=True)
-            policy.save(folder := Path(self._policies.name, str(request["job"])))
-            self._folder = folder
+            self._folder = Path(self._policies.name, str(request["job"]))
+            for digest, policy in {policy.digest: policy for policy in policies}.items():
+                policy.save(self._folder / digest)
         with suppress(OSError):  # a dead worker shows when its answer is due
             self._connection.send_bytes(json.dumps(request | {"folder": str(self._folder)}).encode())
 

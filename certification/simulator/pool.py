@@ -68,10 +68,13 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
         """Refuses a simulator whose episodes the seed does not decide. Yields empty batches while it works."""
         return self.outcomes(policy, 0, range(0))
 
-    def outcomes(self, policy: Policy, first: int, episodes: range, *, check: bool = True) -> Batches:
+    def outcomes(
+        self, policy: Policy, first: int, episodes: range, *, check: bool = True, beside: Policy | None = None
+    ) -> Batches:
         """Episode i has the seed `seed_of(first + i)`. Results come in that order, whichever ends first.
 
         With each new policy, the first worker checks the simulator, while the others begin on their episodes.
+        If a policy plays `beside` it, the second half of each batch is that policy's outcomes on the same seeds.
         """
         self.start()
         width, has_policy, due = self._side_by_side, set[Worker](), deque[Worker]()
@@ -82,10 +85,11 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
             requests = chain([{"do": "check", "several": self._gate.simulators_per_worker > 1}], requests)
         assignments = zip(requests, cycle(self._workers))
         with self._new_job() as job:
-            about = _about(policy) | {"job": job}
+            policies = [policy, *filter(None, [beside])]
+            about = {"job": job, "policies": list(map(_about, policies))}
             while width == self._side_by_side:
                 for request, worker in islice(assignments, _REQUESTS_AHEAD * len(self._workers) - len(due)):
-                    worker.send(about | request, None if worker in has_policy else policy)
+                    worker.send(about | request, () if worker in has_policy else policies)
                     has_policy.add(worker)
                     due.append(worker)
                 if not due:
@@ -95,7 +99,7 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
                         require_in_range(self._outcomes(reply), self._terms, "an episode that checked the simulator")
                         self._checked, self._side_by_side = policy.digest, width if reply["side_by_side"] else 1
                     yield self._outcomes(reply) if reply and "side_by_side" not in reply else NOTHING
-        yield from self.outcomes(policy, first, episodes)  # the check failed side by side, so replay one at a time
+        yield from self.outcomes(policy, first, episodes, beside=beside)  # the check failed side by side
 
     def close(self) -> None:
         while self._workers:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,10 @@ _TIMEOUT_SECONDS = 120
 class _Actor(LocalWorker):
     _answering: Iterator[Message | None] | None = None
 
-    def send(self, request: Message, policy: Policy | None = None) -> None:
+    def send(self, request: Message, policies: Sequence[Policy] = ()) -> None:
         if "do" not in request:
             self._answering = None
-        super().send(request, policy)
+        super().send(request, policies)
 
     def poll(self, job: int) -> Message | None:
         self._answering = self._answering or self.answer(job)
@@ -46,8 +46,8 @@ class RayWorker:
             ray.shutdown()
             raise SimulatorFault(f"Ray cannot be reached at {address}: {first_line(error)}") from None
 
-    def send(self, request: Message, policy: Policy | None = None) -> None:
-        self._actor.send.remote(request, policy)
+    def send(self, request: Message, policies: Sequence[Policy] = ()) -> None:
+        self._actor.send.remote(request, policies)
 
     def wait_until_ready(self) -> None:
         ray.wait([self._actor.wait_until_ready.remote()], timeout=_TIMEOUT_SECONDS)

@@ -57,15 +57,20 @@ class Worker:
             self._simulators.reserve(1)
             spaces = spaces_in(self._simulators.envs[0], self._terms.task)
             return {"spaces": dict(spaces)}
-        on_step = self._watching(request["job"], self._episode_seconds * len(request.get("seeds", range(8))))
+        episodes = len(request.get("seeds", range(8))) * len(request["policies"])
+        on_step = self._watching(request["job"], self._episode_seconds * episodes)
         on_step()
-        if (digest := request["digest"]) not in self._runners:
-            self._runners = {digest: Runner(Policy.load(Path(request["folder"]), digest), max_rows=request["max_rows"])}
+        self._runners = {own["digest"]: self._runner(Path(request["folder"]), **own) for own in request["policies"]}
+        runners = [self._runners[own["digest"]] for own in request["policies"]]
         if request["do"] == "check":
-            checked = SeedCheck(self._simulators, self._runners[digest], request["several"], on_step).run()
+            checked = SeedCheck(self._simulators, runners[0], request["several"], on_step).run()
             self._simulators.close(keep=request["several"] * 16)
             return self._report(checked.episodes) | {"side_by_side": checked.side_by_side}
-        return self._report(self._simulators.run(self._runners[digest], request["seeds"], on_step, rewards_only=True))
+        played = (self._simulators.run(runner, request["seeds"], on_step, rewards_only=True) for runner in runners)
+        return self._report([episode for episodes in played for episode in episodes])
+
+    def _runner(self, folder: Path, digest: str, max_rows: int | None) -> Runner:
+        return self._runners.get(digest) or Runner(Policy.load(folder / digest, digest), max_rows=max_rows)
 
     def _watching(self, job: int, seconds: float) -> Callable[[], None]:
         deadline = time.monotonic() + seconds

@@ -15,6 +15,7 @@ from spar.certification.stats.bounds import Betting, log_sum
 
 _RUIN = -100.0
 """A log factor that restarts any bet that has not raised an alarm. It stands in for lower ones, such as −∞."""
+_BETS = Betting(0.5)
 _MANY, _STRIDE = 8192, 16
 """A long batch is looked at only after each few episodes. That can only lower the wealth, and is much quicker."""
 
@@ -27,30 +28,29 @@ class Detector:
         false_alarm_episodes: float,
         log_wealth: Sequence[float] | None = None,
     ) -> None:
-        self._top, self._width = return_range[1], return_range[1] - return_range[0]
-        self._shortfall = np.array(max((self._top - level) / self._width, 1e-12))
-        self._bets, self._threshold = Betting(float(self._shortfall)), math.log(false_alarm_episodes)
-        self.log_wealth = np.zeros(len(self._bets.log_weights)) if log_wealth is None else np.array(log_wealth)
+        self._level, self._top, self._width = level, return_range[1], return_range[1] - return_range[0]
+        self._threshold = math.log(false_alarm_episodes)
+        self.log_wealth = np.zeros(len(_BETS.log_weights)) if log_wealth is None else np.array(log_wealth)
         self.alarmed = False
 
     @property
     def suspicion(self) -> float:
         """How close the detector is to an alarm, from 0 to 1."""
-        now = float(log_sum(self.log_wealth + self._bets.log_weights)) / self._threshold
+        now = float(log_sum(self.log_wealth + _BETS.log_weights)) / self._threshold
         return 1.0 if self.alarmed else max(now, 0.0)
 
-    def add(self, returns: Array) -> int | None:
-        """If these returns raise the alarm, how many of them it took."""
+    def add(self, returns: Array, levels: Array | None = None) -> int | None:
+        """If these returns raise the alarm, how many of them it took. Each may have a level of its own."""
         if self.alarmed or not len(returns):
             return None
-        shortfalls, stride = np.maximum(self._top - returns, 0) / self._width, _STRIDE if len(returns) > _MANY else 1
-        # A shortfall at the level has a factor of 1.
-        padded = np.append(shortfalls, np.full(-len(returns) % stride, self._shortfall)).reshape(-1, stride)
-        sums = np.cumsum(np.maximum(self._bets.log_products(padded, self._shortfall), _RUIN), axis=0)
+        allowed = np.maximum(self._top - (self._level if levels is None else levels), 1e-12 * self._width)
+        shortfalls, stride = np.maximum(self._top - returns, 0) / allowed, _STRIDE if len(returns) > _MANY else 1
+        padded = np.append(shortfalls, np.ones(-len(returns) % stride)).reshape(-1, stride)
+        sums = np.cumsum(np.maximum(_BETS.log_products(padded), _RUIN), axis=0)
         starts = np.vstack([-np.maximum(self.log_wealth, 0), sums[:-1]])
         paths = sums - np.minimum.accumulate(starts, axis=0)
         self.log_wealth = paths[-1].copy()
         near = np.flatnonzero(paths.max(axis=1) >= self._threshold)  # the weights add up to 1
-        alarms = near[log_sum(paths[near] + self._bets.log_weights) >= self._threshold]
+        alarms = near[log_sum(paths[near] + _BETS.log_weights) >= self._threshold]
         self.alarmed = bool(len(alarms))
         return min((int(alarms[0]) + 1) * stride, len(returns)) if self.alarmed else None

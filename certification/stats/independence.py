@@ -6,7 +6,9 @@ Such signs only ever take a pass away, so they cannot weaken the guarantee.
 import numpy as np
 
 from spar.arrays import Array
-from spar.certification.stats.checks import checks_of
+from spar.certification.outcomes import flag
+from spar.certification.stats.arms import Balance
+from spar.certification.stats.checks import LiftCheck, checks_of
 from spar.claims import Claim
 
 _BLOCKS = 10
@@ -18,6 +20,8 @@ _CORRELATED = 5
 
 def doubt(claim: Claim, outcomes: Array) -> str | None:
     """Why a pass on these episodes, or on the first of them, cannot be trusted."""
+    if claim.split and (imbalance := Balance().add(~flag(outcomes, "in_control"), outcomes["share"])):
+        return imbalance[1]
     for check in checks_of(claim):
         values = check.values(outcomes)
         values = values[~np.isnan(values[:, 0])]
@@ -25,6 +29,8 @@ def doubt(claim: Claim, outcomes: Array) -> str | None:
             continue
         if (values.mean(axis=0) < check.test.m - 1e-9).all():
             return f"The first episodes met the {check.name}, but all {len(outcomes):,} together do not."
+        if isinstance(check, LiftCheck):
+            continue
         columns = zip(values.T, check.test.m, strict=True)
         if all(_in_runs(column) and not _blocks_clear(column, m, claim) for column, m in columns):
             return (

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from spar.arrays import Array
+from spar.certification.outcomes import candidates_own
 from spar.certification.stats.bounds import log_sum
 from spar.certification.stats.checks import Check, checks_of
 from spar.claims import Claim
@@ -28,11 +29,13 @@ def resampled_episodes_to_pass(claim: Claim, pilot: Array) -> Array:
 
 def rising_target(claim: Claim, pilot: Array) -> Claim:
     """The claim with the highest target that the pilot says is cheap to show, if there is one."""
+    if claim.floor is None:
+        return claim
     budget = (claim.max_episodes or 2000) / 4
     gap = min(float(pilot["low"].mean()), claim.terms.task.declared_range[1]) - claim.floor
     for part in (0.75, 0.5, 0.25) if gap > 0 else ():
         target = claim.floor + part * gap
-        if (cost := episodes_to_pass(claim.replace(floor=target), pilot)) <= budget:
+        if (cost := episodes_to_pass(claim.replace(floor=target, comparison=None), pilot)) <= budget:
             return claim.replace(target=target, patience=math.ceil(2 * cost))
     return claim
 
@@ -40,7 +43,10 @@ def rising_target(claim: Claim, pilot: Array) -> Claim:
 def _slowest(claim: Claim, pilot: Array, counts: Array) -> Array:
     """`counts` says, for each scenario, how often it takes each group of the pilot's episodes."""
     groups = np.array_split(pilot, counts.shape[1])
-    return np.asarray(np.max([_crossing(check, groups, counts) for check in checks_of(claim)], axis=0))
+    costs = np.max([_crossing(check, groups, counts) for check in checks_of(claim)], axis=0)
+    if claim.comparison and claim.comparison.no_slide:
+        return np.where(counts @ [group["lift"] @ group["stake"] for group in groups] < -1e-9, np.inf, costs)
+    return np.asarray(costs)
 
 
 def _crossing(check: Check, groups: list[Array], counts: Array) -> Array:
@@ -59,6 +65,7 @@ def _crossing(check: Check, groups: list[Array], counts: Array) -> Array:
     return np.where(shown(enough), np.ceil(enough), np.inf)
 
 
-def out_of_hope(claim: Claim, evidence: Array) -> bool:
-    """Whether 19 in 20 resamples of the evidence so far would need more than the claim's budget."""
-    return bool(np.mean(resampled_episodes_to_pass(claim, evidence) <= (claim.max_episodes or np.inf)) < 0.05)
+def chance_to_pass(claim: Claim, pilot: Array) -> float:
+    """The share of resamples of these rows that would pass within the budget, which counts the candidate's episodes."""
+    costs = resampled_episodes_to_pass(claim, pilot) * max(candidates_own(pilot).mean(), 1e-9)
+    return float(np.mean(np.isfinite(costs) & (costs <= (claim.max_episodes or np.inf))))

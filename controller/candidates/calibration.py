@@ -15,7 +15,6 @@ from spar.controller.actions import commit, operator
 from spar.controller.live_breaches import BreachScan
 from spar.controller.rules import breaches, floors, trials
 from spar.errors import BadInput
-from spar.settings import SOURCES
 from spar.workspace import Workspace
 
 
@@ -28,15 +27,13 @@ def calibrate_incumbent(
     pool: RolloutPool,
     actor: str,
     *,
-    set_floor: bool,
     dataset_mean: float | None = None,
     reason: str = "",
 ) -> Generator[int, None, Calibration]:
     """Calibrates in the simulator, or without one on live episodes from now on. Yields the count of episodes."""
     settings = workspace.settings
     settings.task.declared_range  # noqa: B018  (refuse before any risk is spent)
-    simulated = settings.task.env is not None and SOURCES[settings.source].simulated
-    name = settings.source if simulated else "canary"
+    name = settings.simulated_stage or "canary"
     source, incumbent = source_for(name, workspace, pool), workspace.ledger.state().head.incumbent
     policy, since, patience = workspace.policy(incumbent), source.now(), 0.0
     try:
@@ -62,20 +59,13 @@ def calibrate_incumbent(
             f"Calibration stopped: {error.episode} {error.outlier.cause}. Declare a range that holds."
         ) from None
     calibration = calibration.replace(dataset_mean=dataset_mean)
-    floor = calibration.floor(settings.gate) if set_floor else None
-    commit(workspace, floors.Calibrated(trial, calibration, floor, reason), actor)
+    commit(workspace, floors.Calibrated(trial, calibration, calibration.floor(settings.gate), reason), actor)
     return calibration
 
 
 def _require_no_live_breach(workspace: Workspace, source: Canary, actor: str) -> None:
     BreachScan(workspace, source.joined, actor).advance()
     breaches.require_none(workspace.ledger.state(), workspace.settings)
-
-
-def latest_calibration(workspace: Workspace, version: int) -> Calibration | None:
-    """The version's latest calibration that is valid for the current task settings."""
-    results = (trial.result for trial in workspace.ledger.calibrations(version))
-    return next((result for result in results if result and result.task.same_returns(workspace.settings.task)), None)
 
 
 def recalibrate(workspace: Workspace, reason: str, seconds: float | None) -> Generator[int, None, None]:
@@ -85,4 +75,4 @@ def recalibrate(workspace: Workspace, reason: str, seconds: float | None) -> Gen
         workspace = workspace.with_settings(settings.replace(gate=settings.gate.replace(calibration_seconds=seconds)))
     mean = dataset.mean_return(settings.task) if (dataset := workspace.dataset()) else None
     with RolloutPool(settings.terms, settings.gate, workspace.folder) as pool:
-        yield from calibrate_incumbent(workspace, pool, operator(), set_floor=True, dataset_mean=mean, reason=reason)
+        yield from calibrate_incumbent(workspace, pool, operator(), dataset_mean=mean, reason=reason)

@@ -1,30 +1,28 @@
 """Taking one candidate from screening to its verdict, in steps short enough to be interrupted."""
 
 import logging
+import secrets
 import time
 from collections.abc import Generator
 from functools import partial
 
-from spar.certification import risk
 from spar.certification.breaches import OutOfRange, first_outlier
 from spar.certification.evidence import source_for
 from spar.certification.evidence.base import EvidenceSource, Start
 from spar.certification.evidence.live import Live
 from spar.certification.outcomes import with_columns
-from spar.certification.plan import Pilot
-from spar.certification.screening import Screening
 from spar.certification.simulator.pool import RolloutPool
 from spar.certification.stats.projection import rising_target
-from spar.claims import Claim
 from spar.controller.actions import CONTROLLER, commit
-from spar.controller.candidates.calibration import calibrate_incumbent, latest_calibration, seed_gap
+from spar.controller.candidates.calibration import seed_gap
+from spar.controller.candidates.claiming import asked_of, claim_for
 from spar.controller.live_breaches import BreachScan
 from spar.controller.rules import breaches, floors, trials
 from spar.controller.rules.trials import Overtaken
 from spar.errors import SimulatorFault, SparError, Unavailable, first_line
-from spar.ledger import Stage, State, Version
-from spar.policy.spec import Policy
-from spar.settings import SOURCES, Settings
+from spar.ledger import Stage, Version
+from spar.ledger.submission import TRAINER
+from spar.settings import SOURCES
 from spar.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -32,30 +30,9 @@ _POLL_SECONDS = 0.5
 Steps = Generator[object, None, None]
 
 
-def claim_for(state: State, settings: Settings, digest: str, floor: float) -> Claim:
-    """What a candidate would be held to if its certification began now."""
-    gate, traits = settings.gate, SOURCES[settings.source]
-    return Claim.checked(
-        digest=digest,
-        terms=settings.terms,
-        floor=floor,
-        delta=risk.next_share(state.head, gate),
-        source=settings.source,
-        bound=gate.bound,
-        max_episodes=settings.episode_budget,
-        estimator=gate.estimator if traits.weighted else None,
-        canary_share=gate.canary_share if traits.serves else None,
-    )
-
-
-def pilot_for(workspace: Workspace, policy: Policy | None, floor: float | None) -> Pilot:
-    """The pilot for the next certification. `policy` defaults to the incumbent, and `floor` to the workspace's."""
-    state, settings = workspace.ledger.state(), workspace.settings
-    policy = policy or workspace.policy(state.head.incumbent)
-    floor = floors.current(state, workspace.reloaded().settings).value if floor is None else floor
-    with RolloutPool(settings.terms, settings.gate, workspace.folder) as pool:
-        source = source_for(settings.source, workspace, pool)
-        return source.pilot(policy, claim_for(state, settings, policy.digest, floor))
+def same_trial(one: Version | None, other: Version | None) -> bool:
+    """A canary that climbs is still in the same trial."""
+    return (one and one.replace(split=None)) == (other and other.replace(split=None))
 
 
 class Evaluation:
@@ -74,7 +51,7 @@ class Evaluation:
         """Advance the candidate by one stage. Whatever goes wrong on the way, it does not pass."""
         self._evaluated = version
         try:
-            yield from self._screen(version) if version.state is Stage.SCREENING else self._certify(version)
+            yield from self._screen(version) if version.trial is None else self._certify(version)
         except (Overtaken, Unavailable, OSError):
             raise
         except OutOfRange as error:
@@ -92,50 +69,65 @@ class Evaluation:
         """Ends a slow policy's long run once its candidate has been rejected or cancelled."""
         if self._evaluated and time.monotonic() > self._polled_at + _POLL_SECONDS:
             self._polled_at = time.monotonic()
-            if self._workspace.ledger.state().versions[self._evaluated.number] != self._evaluated:
+            if not same_trial(self._workspace.ledger.state().versions[self._evaluated.number], self._evaluated):
                 raise Overtaken("The candidate has been closed.")
 
     def _screen(self, version: Version) -> Steps:
+        """Completes the claim of the candidate's next stage, and spends risk on it unless it is unlikely to pass."""
         workspace, state = self._workspace, self._workspace.ledger.state()
-        settings, against = workspace.settings, state.head.incumbent
-        source, policy = self._source(settings.source), workspace.policy(version.number)
-        if version.trial:
-            claim = workspace.ledger.trial(version.trial).claim
-        else:
-            breaches.require_none(state, settings)
-            claim = claim_for(state, settings, version.digest, floors.current(state, settings).value)
-        screening: Screening | None = None
-        if version.rung_of:
-            claim = self._rung_claim(claim, state.versions[version.rung_of])
-        else:
-            claim, screening = yield from source.screen(policy, workspace.policy(against), claim)
-        if workspace.ledger.state().head.incumbent != against:
+        settings, incumbent = workspace.settings, state.incumbent
+        name = (version.stages or settings.stages)[len(version.passed or ())]
+        source, policy, against, part = self._source(name), workspace.policy(version.number), incumbent, 1.0
+        breaches.require_none(state, settings)
+        if version.rung_of and SOURCES[name].simulated:
+            against = state.versions[version.fallback or incumbent.number]
+        elif version.rung_of:  # live traffic shows only the rung before, so the rungs share one margin
+            part = (version.tau or 1) - ((incumbent.tau or 0) if incumbent.rung_of == version.rung_of else 0)
+        asked = asked_of(settings, name, against.digest, version.asked_margin)._replace(part=part)
+        claim = claim_for(state, settings, name, version.digest, floors.for_source(state, settings, name))
+        claim, screening = yield from source.screen(policy, workspace.policy(against.number), claim, asked)
+        if workspace.ledger.state().head.incumbent != incumbent.number:
             raise Overtaken("The incumbent has changed.")
-
-        if version.trial:  # it has passed already, so only the comparison is in question
-            objection = screening and screening.no_better()
-        else:
-            if screening and screening.objection(claim) and not screening.no_better():
-                claim = yield from self._recovery(claim, state)
-            objection = screening and screening.objection(claim)
-        if objection:
-            commit(workspace, trials.GiveUp(version.number, Stage.REFUSED, objection))
-        elif version.trial:
-            commit(workspace, trials.Screened(version.number, against))
-        else:
-            if screening and settings.gate.rising_floor and claim.rule == "floor":
-                claim = rising_target(claim, screening.pilot)
-            yield from source.check(policy)
-            self._record_live_breaches(source)
-            commit(workspace, trials.BeginCertification(version.number, against, claim, seed_gap(), source.now()))
+        if screening and settings.gate.recovery and claim.floor is not None and screening.incumbent < claim.floor:
+            claim = claim.replace(floor=None, rule="recovery")
+        if screening and len(screening.pilot) and not version.rung_of:
+            # The trainer will offer another, and one that is only as good would use up risk for nothing.
+            if objection := screening.objection(claim, must_gain=version.origin == TRAINER and not version.passed):
+                commit(workspace, trials.GiveUp(version.number, Stage.REFUSED, objection))
+                return
+            claim = rising_target(claim, screening.pilot) if settings.gate.rising_floor else claim
+        yield from source.check(policy)
+        self._record_live_breaches(source)
+        drawn = seed_gap(), source.now(), secrets.token_hex(16)
+        commit(workspace, trials.BeginCertification(version.number, incumbent.number, claim, *drawn))
 
     def _certify(self, version: Version) -> Steps:
-        ledger = self._workspace.ledger
+        workspace, ledger = self._workspace, self._workspace.ledger
         trial = ledger.trial(version.trial)
-        source, policy = self._source(trial.claim.source), self._workspace.policy(version.number)
+        if trial.result or (trial.claim.traits.serves and not trial.claim.split):
+            commit(
+                workspace, trials.TryAgain(version.number, "Its trial began before spar compared with the incumbent.")
+            )
+            return
+        source, policy, comparison = (
+            self._source(trial.claim.source),
+            workspace.policy(version.number),
+            trial.claim.comparison,
+        )
         yield from source.check(policy)
-        recorded, record = with_columns(*ledger.evidence(trial.number)), partial(ledger.add_evidence, trial.number)
-        start = Start(trial.first_seed, trial.started_at, trial.version, recorded, record)
+
+        def climb(share: float) -> None:
+            commit(workspace, trials.Climb(version.number, share))
+
+        start = Start(
+            *(trial.first_seed, trial.started_at, trial.version),
+            recorded=with_columns(*ledger.evidence(trial.number)),
+            record=partial(ledger.add_evidence, trial.number),
+            incumbent=workspace.policies.get(comparison.against) if comparison and comparison.against else None,
+            incumbent_version=version.screened_against or 0,
+            split=version.split.number if version.split else 0,
+            climb=climb,
+        )
         certificate, evidence = yield from source.certify(policy, trial.claim, start)
         self._record_live_breaches(source)
         outlier = first_outlier(evidence, trial.claim.terms)
@@ -148,27 +140,6 @@ class Evaluation:
         """The monitor may be a moment behind the episodes that the source has read."""
         if isinstance(source, Live):
             BreachScan(self._workspace, source.joined, CONTROLLER).advance()
-
-    def _recovery(self, claim: Claim, state: State) -> Generator[object, None, Claim]:
-        """If the incumbent is shown to be under the floor, the claim that the candidate beats it."""
-        workspace = self._workspace
-        if not workspace.settings.gate.recovery:
-            return claim
-        calibration = latest_calibration(workspace, state.head.incumbent)
-        if calibration is None:
-            if state.incumbent.rule == "floor" and state.incumbent.floor_id == state.head.floor_id:
-                return claim
-            yield from calibrate_incumbent(workspace, self._pool, CONTROLLER, set_floor=False)
-            raise Overtaken("The calibration spent risk.")
-        if calibration.upper_bound >= claim.floor:
-            return claim
-        return claim.replace(floor=calibration.upper_bound, rule="recovery")
-
-    def _rung_claim(self, claim: Claim, candidate: Version) -> Claim:
-        """A rung is not screened. It is held to its candidate's floor, with the estimator chosen for that."""
-        theirs = self._workspace.ledger.trial(candidate.trial).claim
-        estimator = {"estimator": theirs.estimator, "margin": theirs.margin} if claim.source == theirs.source else {}
-        return claim.replace(floor=theirs.floor, rule=theirs.rule, **estimator)
 
     def _source(self, name: str) -> EvidenceSource:
         if name not in self._sources:

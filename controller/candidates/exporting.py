@@ -18,4 +18,7 @@ def export_version(workspace: Workspace, number: int | None, folder: Path | None
         raise Refused(f"Version {version.number} has no certificate.")
     folder, policy = folder or Path(f"version-{version.number}"), workspace.policy(version.number)
     export(folder, certificate, with_columns(*ledger.evidence(version.trial)), policy)
+    for stage, trial in enumerate(map(ledger.trial, version.passed or ()), 1):
+        if trial.result:
+            export(folder / f"stage-{stage}", trial.result, with_columns(*ledger.evidence(trial.number)), policy)
     return version, folder, exploration_of(policy.spec)

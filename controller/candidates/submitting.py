@@ -11,6 +11,7 @@ from spar.errors import Refused
 from spar.ledger import Version
 from spar.policy.loading import read_policy
 from spar.policy.spec import Policy
+from spar.settings import parsed_margin
 from spar.workspace import Workspace
 
 
@@ -26,11 +27,14 @@ def read(workspace: Workspace, source: str) -> Policy:
         return read_policy(path, settings.policy, spaces)
 
 
-def submit(workspace: Workspace, source: str, actor: str, name: str | None = None) -> Version:
+def submit(
+    workspace: Workspace, source: str, actor: str, name: str | None = None, margin: str | None = None
+) -> Version:
     """Submits a policy as a candidate. `name` is the original file name of an upload."""
+    margin = margin and str(parsed_margin(margin))
     policy = read(workspace, source)
     origin = source if source.startswith("models:/") else f"file {name or Path(source).name}"
     if why := floors.mismatch(actions.commit(workspace, floors.SettingsRead(), actor), workspace.settings):
         raise Refused(why)
-    state = actions.commit(workspace, workspaces.Submit(workspace.policies.put(policy), origin), actor)
+    state = actions.commit(workspace, workspaces.Submit(workspace.policies.put(policy), origin, margin), actor)
     return next(version for version in state.candidates if version.digest == policy.digest)

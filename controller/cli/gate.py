@@ -14,7 +14,7 @@ from spar.controller.cli.call import Call, commands, stop_on_signals
 
 if TYPE_CHECKING:
     from spar.certification.inquiry import Inquiry
-    from spar.certification.plan import Pilot
+    from spar.certification.plan import Plan as Cost
     from spar.claims import Certificate
     from spar.settings import Settings
 
@@ -29,6 +29,12 @@ class Question(options.TaskOptions):
     policy: Annotated[Path | None, Argument(metavar="[POLICY]", help="An ONNX file.")] = None
     logs: Annotated[Path | None, Option(help="A table of steps that another policy took.")] = None
     returns: Annotated[Path | None, Option(help="A table with a column `return`, in start order.")] = None
+    split: Annotated[Path | None, Option(help="A table of a split: `candidate`, `share`, `return`, `unit`.")] = None
+    against: Annotated[str | None, Option(metavar="FILE|logged", help="The policy that it must be no worse than.")] = (
+        None
+    )
+    margin: options.Margin = None
+    unit_episodes: Annotated[int | None, Option(help="How many of a unit's episodes count. [default: all]")] = None
     max_episodes: Annotated[int | None, Option(help="[default: 2,000 in a simulator, and all of a table]")] = None
     bound: Annotated[Literal["betting", "hoeffding"] | None, Option(help="[default: betting]")] = None
     cvar: Annotated[options.Pair, Option(metavar="SHARE FLOOR", help="A floor for the worst episodes.")] = None
@@ -51,6 +57,7 @@ class Question(options.TaskOptions):
 
         contexts = dict(text.rpartition("=")[::2] for text in self.context or ()) or None
         flags = vars(self) | {"context_floors": contexts, "metrics": options.metric_settings(self.metric)}
+        flags["epsilon"] = options.margin_setting(self.margin)
         flags |= zip(("cvar_share", "cvar_floor"), self.cvar or (None, None), strict=True)
         flags |= zip(("bad_event", "bad_event_rate"), self.bad_event or (None, None), strict=True)
         mapping = {"policy": from_file(self.settings_file).get("policy", {})} if self.settings_file else {}
@@ -63,7 +70,8 @@ class Question(options.TaskOptions):
 
         paths = self.policy, self.logs, self.returns, self.logging_policy, self.fit_logs
         logging = PolicySettings.checked(**options.exploration_settings(self.logging_exploration))
-        return inquiry(self.settings(), Files(*paths, logging, options.column_mapping(self.column)))
+        comparison = self.against, self.split, self.margin is not None
+        return inquiry(self.settings(), Files(*paths, logging, options.column_mapping(self.column), *comparison))
 
 
 @app.command("certify")
@@ -92,8 +100,8 @@ class Certify(Question):
 class Plan(Question):
     """Say what a verdict is likely to cost, without spending risk.
 
-    With no --env, --logs or --returns, it plans the workspace's next certification: of POLICY, or of a
-    candidate like the incumbent.
+    With no --env, --logs, --returns or --split, it plans the workspace's next certification, from each source
+    that is open to it: of POLICY, or of a candidate like the incumbent.
     """
 
     folder: options.Dir = options.HERE
@@ -101,22 +109,23 @@ class Plan(Question):
     def __post_init__(self) -> None:
         stop_on_signals()
         with terminal.progress("Drawing a pilot sample", None):
-            pilot = self._pilot()
-        from spar.certification.plan import plan
-
-        cost = plan(pilot)
+            cost = self._plan()
         Call(as_json=self.as_json).tell(cost.model_dump(mode="json"), *verdicts.of_plan(cost))
 
-    def _pilot(self) -> "Pilot":
-        if self.env or self.logs or self.returns:
+    def _plan(self) -> "Cost":
+        if self.env or self.logs or self.returns or self.split:
             with self.inquiry() as inquiry:
-                return inquiry.pilot()
-        from spar.controller.candidates import evaluation, submitting
+                pilot = inquiry.pilot()
+            from spar.certification.plan import plan
+
+            return plan(pilot)
+
+        from spar.controller.candidates import planning, submitting
 
         workspace = Call(self.folder).workspace
         workspace = workspace.with_settings(self.settings(workspace.settings))
         policy = submitting.read(workspace, str(self.policy)) if self.policy else None
-        return evaluation.pilot_for(workspace, policy, self.floor)
+        return planning.plan_for(workspace, policy, self.floor)
 
 
 @command

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from spar.controller import terminal
 from spar.controller.cli import logs
 from spar.controller.cli.call import Call, commands
-from spar.controller.cli.options import EXIT_CODES, Reason, VersionNumber
+from spar.controller.cli.options import EXIT_CODES, Margin, Reason, VersionNumber
 
 if TYPE_CHECKING:
     from spar.controller.operator.remote import RemoteService
@@ -26,18 +26,18 @@ def submit(
     call: Call,
     source: Annotated[str, Argument(metavar="FILE|models:/name/version")],
     wait: Annotated[bool, Option("--wait", help="Wait for the verdict, and exit with it.")] = False,
+    margin: Margin = None,
 ) -> None:
-    """Register a policy as a candidate."""
+    """Register a policy as a candidate. With --margin, it may pass though it is measurably worse, within that."""
     from spar.controller.operator import status
 
-    version = call.service.submit(source)
+    version = call.service.submit(source, margin=margin)
     if wait:
         version = _wait_for_verdict(call.service, version["version"])
     verdict = status.verdict(version["state"])
     lines = [f"Version {version['version']} is {_stage(version)}. {version['reason']}".strip()]
     if version["verdict"] == "pass":
-        bound, floor = terminal.number(version["lower_bound"]), terminal.number(version["floor"])
-        lines.append(f"Its lower bound is {bound}, against a floor of {floor}.")
+        lines.append(f"It is certified {status.standing(version)}.")
     call.tell(version | {"verdict": verdict}, *lines)
     raise typer.Exit(EXIT_CODES[verdict] if wait and verdict else 0)
 

@@ -31,6 +31,7 @@ Column = Annotated[
     Option(metavar="ROLE=NAME", help="A table's own name for a column, such as observation=x,y,speed_*. Repeatable."),
 ]
 Exploration = Annotated[str | None, Option(metavar="KIND:SCALE", help="gaussian:0.1, epsilon_greedy:0.05, softmax:1…")]
+Margin = Annotated[str | None, Option(metavar="X|X%", help="How much worse it may be. [default: gate.epsilon, 5%]")]
 
 
 @dataclass
@@ -66,6 +67,12 @@ def exploration_settings(text: str | None) -> dict[str, Any]:
     if kind != "none" and not scale:
         raise BadInput("Give exploration as KIND:SCALE, such as gaussian:0.1.")
     return {"exploration": kind} | ({"exploration_scale": scale} if scale else {})
+
+
+def margin_setting(text: str | None) -> float | str | None:
+    from spar.settings import parsed_margin
+
+    return None if text is None else parsed_margin(text)
 
 
 def metric_settings(texts: list[str] | None) -> dict[str, Any] | None:

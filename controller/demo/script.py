@@ -14,6 +14,7 @@ from spar.controller import actions, terminal
 from spar.controller.candidates import submitting
 from spar.controller.demo.robot import HOPPER, STARTER, Played, Robot
 from spar.controller.operator.narration import Narrator, sentence
+from spar.controller.operator.status import describe, standing
 from spar.controller.rules import promotion
 from spar.controller.supervisor import Supervisor
 from spar.controller.terminal import number
@@ -189,10 +190,7 @@ class _Demo:
             line = sentence(event)
             if event["kind"] == "promoted":
                 version = versions[event["deployed"]]
-                line = (
-                    f"Version {version.number} PROMOTED: certified to average at least "
-                    f"{number(version.lower_bound)}, against a floor of {number(version.floor)}."
-                )
+                line = f"Version {version.number} PROMOTED: certified {standing(describe(version))}."
             if event["kind"] not in ("submitted", "risk_spent", "passed"):
                 terminal.note(f"  {time.time() - self.story.began:4.0f} s  {line}")
         return bool(news)

@@ -26,7 +26,7 @@ from spar.workspace import Workspace
 log = logging.getLogger(__name__)
 CHAMPION, CHALLENGER, ACTOR = "champion", "challenger", "mlflow"
 _CURVES = ("learner_return", "updates", "live_steps", "simulator_steps")
-_CERTIFIED = ("lower_bound", "floor", "delta", "episodes", "verdict")
+_CERTIFIED = ("lower_bound", "floor", "delta", "episodes", "lift", "lift_lower_bound", "margin", "verdict")
 """The verdict is written last, so that whoever waits for it finds the rest."""
 _POLL_SECONDS = 1
 _EXPLORATION = "spar.exploration"

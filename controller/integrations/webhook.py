@@ -14,6 +14,8 @@ from spar.ledger.records import Event
 from spar.workspace import Workspace
 
 _SENT_KINDS = (
+    "returns_dropped",
+    "world_changed",
     "promoted",
     "rolled_back",
     "halted",
@@ -35,6 +37,8 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
         for event in cursor.unsent():
             if kind := _kind(event, workspace):
                 facts = {name: value for name, value in event.items() if name in _FIELDS}
+                for row in (row for row in written(event) if row.number == event["version"]):
+                    facts |= row.model_dump(include={"lift", "lift_lower_bound", "margin"})
                 body = json.dumps({"type": kind, "workspace": identity} | facts)
                 now = int(time.time())
                 signature = hmac.new(secret.get_secret_value().encode(), f"{now}.{body}".encode(), "sha256")

@@ -21,6 +21,10 @@ class Chart(BaseModel):
         count = len(recent) * self.per_point + self.open_count
         return (sum(recent) * self.per_point + self.open_sum) / count if count else None
 
+    @property
+    def latest(self) -> float | None:
+        return self.open_sum / self.open_count if self.open_count else self.points[-1] if self.points else None
+
     def add(self, returns: Array) -> None:
         while self.per_point < _MOST_PER_POINT and len(self.points) + len(returns) // self.per_point > _POINTS:
             if len(self.points) % 2:

@@ -18,6 +18,8 @@ def families(workspace: Workspace) -> Iterator[Any]:
         "floor": ("The mean return that a candidate must be shown to reach.", report["floor"]),
         "risk_left": ("What is left of delta.", report["risk"]["left"]),
         "paused": ("1 while promotion is paused.", report["paused"]),
+        "fallback_share": ("The fallback's share of episodes after a drop.", (report["split"] or {}).get("share", 0)),
+        "standing_alerts": ("A floor or requirements that the incumbent is missing.", len(monitor.get("notices", ()))),
         "halted": ("1 after an alarm that no rollback answered.", report["halt"] is not None),
         "controller_active": ("1 while some controller holds the lease.", "controller" in report["running"]),
         "awaiting_approval": ("Candidates that have passed.", states.count("awaiting_approval")),

@@ -17,6 +17,8 @@ def sentence(event: Event) -> str:
         return f"Version {version}: risk spent, {reason}"
     if event["kind"] in ("halted", "rewards_missing", "rewards_too_late"):
         what = f"{'Alarm' if event['kind'] == 'halted' else 'Alert'} for version {version}"
+    if event["kind"] in ("returns_dropped", "world_changed", "split_changed"):
+        what = f"{'Split' if event['kind'] == 'split_changed' else 'Alarm'} for version {version}"
     if event["kind"] == "range_breached":
         return str(reason)
     if event["kind"] == "rolled_back":

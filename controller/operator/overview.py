@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from spar.certification.outcomes import with_columns
-from spar.certification.stats.checks import mean_check
+from spar.certification.outcomes import candidates_own, with_columns
+from spar.certification.stats.checks import checks_of
 from spar.controller.operator.narration import sentence
 from spar.controller.operator.status import status
 from spar.controller.rules import decide, promotion
@@ -45,12 +45,17 @@ def _progress(ledger: Ledger, trial: Trial) -> dict[str, Any]:
         points.append((count, bound))
         count += max(count // (5 if count < 1000 else 2), 1)
     if trial.result:
-        return {"bounds": [*points, (drawn, trial.result.lower_bound)], "mean": trial.result.mean}
+        lift = trial.result.lift_lower_bound
+        return {
+            "bounds": [*points, (drawn, trial.result.lower_bound if lift is None else lift)],
+            "mean": trial.result.mean,
+        }
     return {"bounds": points, "mean": mean}
 
 
 @lru_cache(1024)
-def _after(ledger: Ledger, trial: int, count: int) -> tuple[float, float]:
-    """The lower bound and the mean after the trial's first `count` episodes."""
+def _after(ledger: Ledger, trial: int, count: int) -> tuple[float, float | None]:
+    """The bound on the lift, or with no comparison on the mean, and the mean, after the trial's first `count` rows."""
     claim, evidence = ledger.trial(trial).claim, with_columns(*ledger.evidence(trial))[:count]
-    return float(mean_check(claim, "mean return", claim.floor).finding(evidence).bound), float(evidence["low"].mean())
+    own = evidence["low"][candidates_own(evidence)]
+    return float(checks_of(claim)[0].finding(evidence).bound), float(own.mean()) if len(own) else None

@@ -34,8 +34,9 @@ def status(workspace: Workspace) -> dict[str, Any]:
     calibration = floor.calibration if floor else None
     return {
         "deployed": describe(incumbent) | {"certified": incumbent.verdict == "pass"},
-        "floor": floor and floor.value,
-        "floor_basis": floor and floor.basis,
+        "floor": floor.value if floor and floor.basis != "none" else None,
+        "floor_basis": floor.basis if floor and floor.basis != "none" else None,
+        "split": head.split and head.split.model_dump(include={"version", "share"}),
         "floor_problem": floors.mismatch(state, settings),
         "calibration": calibration and calibration.model_dump(exclude={"task"}),
         "regime": _regime(calibration, workspace),
@@ -70,7 +71,24 @@ def status(workspace: Workspace) -> dict[str, Any]:
 
 def describe(version: Version) -> dict[str, Any]:
     hidden = {"number", "created_at", "screened_against", "trial", "floor_id", "fallback", "switch"}
-    return {"version": version.number} | version.model_dump(mode="json", exclude=hidden)
+    shown = version.model_dump(mode="json", exclude=hidden | {"passed", "split"})
+    serving = version.split if version.state is Stage.CERTIFYING else None
+    return (
+        {"version": version.number}
+        | shown
+        | {"stages_passed": len(version.passed or ()), "share": serving and serving.share}
+    )
+
+
+def standing(version: dict[str, Any]) -> str:
+    """What a version that has passed is certified for."""
+    said = f"with a mean return of at least {number(version['lower_bound'])}"
+    if version.get("margin") is not None:
+        lift, bound, margin = (number(version[name]) for name in ("lift", "lift_lower_bound", "margin"))
+        said = f"with a lift of {lift}, at least {bound} against a margin of {margin}"
+    if version["rule"] == "recovery":
+        return f"{said}, by the rule of recovery"
+    return said if version["floor"] is None else f"{said}, and to clear a floor of {number(version['floor'])}"
 
 
 def verdict(state: str) -> str | None:
@@ -95,18 +113,15 @@ def watching(report: dict[str, Any]) -> str:
     seen = f"{monitor['episodes']:,} episodes, lately averaging {number(monitor['mean'])}"
     seen += " where their rewards are known" * bool(monitor["missing_rewards"])
     if monitor["level"] is None:
-        return f"{seen}; held to no level, as it was never calibrated"
+        return f"{seen}; its level is still being measured"
     return f"{seen}; held to {number(monitor['level'])}, and {monitor['suspicion']:.0%} of the way to an alarm"
 
 
 def lines_of(report: dict[str, Any]) -> list[str]:
     deployed, spending = report["deployed"], report["risk"]
-    standing = "not certified: it is the first policy"
-    if deployed["certified"]:
-        goal = "to beat its predecessor (recovery)" if deployed["rule"] == "recovery" else "to clear its floor"
-        standing = f"certified {goal}, with a mean return of at least {number(deployed['lower_bound'])}"
+    said = f"certified {standing(deployed)}" if deployed["certified"] else "not certified: it is the first policy"
     lines = [
-        f"Deployed  version {deployed['version']} ({deployed['digest'][:12]}), {standing}",
+        f"Deployed  version {deployed['version']} ({deployed['digest'][:12]}), {said}",
         f"Floor     {number(report['floor'])} ({report['floor_basis']})" if report["floor_basis"] else "Floor     none",
     ]
     if calibration := report["calibration"]:
@@ -124,8 +139,15 @@ def lines_of(report: dict[str, Any]) -> list[str]:
         lines.append(f"Page      {report['page']}")
     lines += [f"Note      {warning}" for warning in report["warnings"]]
     listed = report["candidates"]
-    rows = [(c["version"], c["state"], number(c["lower_bound"]), c["origin"], c["reason"]) for c in listed]
-    return [*lines, "", *terminal.table(["Version", "State", "Bound", "Origin", "Why"], rows)] if rows else lines
+    bounds = ("lower_bound", "lift", "lift_lower_bound")
+    rows = [
+        (c["version"], c["state"], *(number(c.get(name)) for name in bounds), c["origin"], c["reason"]) for c in listed
+    ]
+    return (
+        [*lines, "", *terminal.table(["Version", "State", "Bound", "Lift", "At least", "Origin", "Why"], rows)]
+        if rows
+        else lines
+    )
 
 
 def _regime(calibration: Calibration | None, workspace: Workspace) -> str | None:
@@ -142,6 +164,11 @@ def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None
     gate, floor, warnings = workspace.settings.gate, state.floor, []
     if state.head.paused:
         warnings.append(state.head.halt or "Promotion is paused.")
+    if split := state.head.split:
+        warnings.append(
+            f"Live returns have dropped. Version {split.version} gets {split.share:.0%} of episodes, to compare."
+        )
+    warnings += monitor["notices"] if monitor else []
     if state.head.fell_back_to == state.head.incumbent and not state.head.halt:
         what = f"An alarm led back to version {state.head.incumbent}. {state.incumbent.reason}"
         warnings.append(f"{what} `spar resume` acknowledges that.")
@@ -156,8 +183,9 @@ def _warnings(state: State, workspace: Workspace, monitor: dict[str, Any] | None
     if gate.delta > risk.budget(state.head, gate):
         warnings.append(f"gate.delta is {gate.delta:g}, but it cannot be raised once risk has been spent.")
     for version in state.candidates:
-        if version.state is Stage.CERTIFYING and version.traits.serves:
-            warnings.append(f"Version {version.number} is a canary: it serves some episodes, and is not certified.")
+        if version.state is Stage.CERTIFYING and version.split:
+            share = f"{version.split.share:.0%}"
+            warnings.append(f"Version {version.number} is a canary: it gets {share} of episodes, and is not certified.")
         if version.state is Stage.AWAITING_APPROVAL and not version.rung_of:
             then = "deploys it" if workspace.settings.promotion.approvers == 1 else "by two operators deploys it"
             if version.approved_by:

@@ -15,5 +15,5 @@ def decide(state: State, event: Event, settings: Settings, now: float) -> Change
     was, rows = state.head, list(change.rows)
     for at, row in enumerate(rows):
         if isinstance(row, Head) and (row.incumbent != was.incumbent or (was.halt and not row.halt)):
-            rows[at] = row.replace(watched_since=now)
+            rows[at] = row.replace(watched_since=now, split=row.split if row.incumbent == was.incumbent else None)
     return replace(change, rows=tuple(rows))

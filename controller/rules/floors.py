@@ -5,7 +5,7 @@ from spar.controller.rules.event import Event
 from spar.errors import BadInput, Refused
 from spar.ledger import Change, Floor, Stage, State, Version
 from spar.ledger.records import CalibrationTrial
-from spar.settings import Settings
+from spar.settings import SOURCES, Settings
 
 
 def mismatch(state: State, settings: Settings) -> str | None:
@@ -13,8 +13,12 @@ def mismatch(state: State, settings: Settings) -> str | None:
     floor, declared = state.floor, settings.gate.floor
     if declared is not None and (floor is None or declared != floor.setting):
         return f"The settings now declare a floor of {declared:g}."
-    if floor is None:
+    if (floor is None or floor.basis == "none") and settings.simulated_stage:
         return "There is no floor yet. Run `spar calibrate`, or declare one with `spar calibrate --floor X`."
+    if settings.task.return_range is None:
+        return "There is no range of returns yet. Set task.return_range in spar.toml."
+    if floor is None or (floor.basis == "none" and floor.terms != settings.terms):
+        return "The task or the requirements have changed."
     if not floor.terms.task.same_returns(settings.task):
         again = " Run `spar calibrate` for a floor that suits it." if declared is None else ""
         return f"The task has changed since the floor was set.{again}"
@@ -30,6 +34,15 @@ def current(state: State, settings: Settings) -> Floor:
     return state.floor
 
 
+def for_source(state: State, settings: Settings, source: str) -> float | None:
+    """A floor that was measured in the simulator says nothing of live traffic."""
+    if state.floor is None and settings.gate.floor is None and not settings.simulated_stage:
+        return None
+    floor = current(state, settings)
+    applies = SOURCES[source].simulated or floor.basis == "declared" or not settings.simulated_stage
+    return floor.value if applies and floor.basis != "none" else None
+
+
 class SettingsRead(Event):
     """Brings the floor in line with `spar.toml`, if that has been edited."""
 
@@ -37,6 +50,10 @@ class SettingsRead(Event):
         floor, declared, why = state.floor, settings.gate.floor, mismatch(state, settings)
         if why is None:
             return None
+        if declared is None and (floor is None or floor.basis == "none"):
+            if settings.simulated_stage or settings.task.return_range is None:
+                return None
+            return _change(state, _next(state, settings, settings.task.return_range[0], "none"), why)
         if floor and floor.terms.task.same_returns(settings.task) and declared in (None, floor.setting):
             return _change(state, _next(state, settings, floor.value, floor.basis, floor.calibration), why)
         return None if declared is None else _change(state, _next(state, settings, declared, "declared"), why)
@@ -77,14 +94,11 @@ class DeclareFloor(Event):
 class Calibrated(Event):
     trial: CalibrationTrial
     calibration: Calibration
-    floor: float | None
-    """None leaves the floor as it is."""
+    floor: float
     reason: str = ""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
         trial = self.trial.replace(result=self.calibration)
-        if self.floor is None:
-            return Change("calibrated", trial.version, self.reason, (trial,))
         floor = _next(state, settings, self.floor, "calibrated", self.calibration)
         change = _change(state, floor, self.reason or f"Calibrated as {self.floor:g} on version {trial.version}.")
         return Change(change.kind, trial.version, change.reason, (trial, *change.rows))
@@ -110,5 +124,5 @@ def _next(state: State, settings: Settings, value: float, basis: str, calibratio
 
 def _change(state: State, floor: Floor, reason: str) -> Change:
     why = f"Its certificate is void. {reason} Submit it again."
-    void = [v.becomes(Stage.STALE, why) for v in state.candidates if v.trial is not None or v.rung_of]
+    void = [v.becomes(Stage.STALE, why) for v in state.candidates if v.tried or v.rung_of]
     return Change("floor_set", None, reason, (state.head.replace(floor_id=floor.id), floor, *void))

@@ -56,6 +56,8 @@ class AddRung(Event):
             rung_of=candidate.number,
             tau=self.tau,
             fallback=candidate.fallback,
+            asked_margin=candidate.asked_margin,
+            stages=candidate.stages,
         )
         return Change("submitted", rung.number, origin, (rung,))
 
@@ -94,7 +96,7 @@ class Rollback(Event):
         leaving = state.incumbent
         if self.leaving not in (None, leaving.number):
             raise Refused(f"Version {self.leaving} is no longer deployed. Version {leaving.number} is.")
-        target = _fallback(state) if self.to is None else state.version(self.to)
+        target = fallback_of(state) if self.to is None else state.version(self.to)
         if target.digest == leaving.digest:
             raise Refused(f"The policy of version {target.number} is the one deployed now.")
         if not state.may_serve(target.number):
@@ -116,15 +118,14 @@ class Clear(Event):
     reason: str = ""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
-        """Its certificate counts again if the floor is still the same."""
+        """Its certificate counts again if the floor and the incumbent are still those that it names."""
         version = in_stage(state, self.version, Stage.REVOKED)
-        fresh = version.screened_against == state.head.incumbent
-        stage = Stage.AWAITING_APPROVAL if fresh else Stage.SCREENING
+        row = version.becomes(Stage.AWAITING_APPROVAL, self.reason, switch=None)
         if version.verdict != "pass" or version.floor_id != state.head.floor_id or version.rung_of:
-            stage = Stage.RETIRED
-        if version.rule == "recovery" and not fresh:
-            stage = Stage.RETIRED
-        return Change("cleared", version.number, self.reason, (version.becomes(stage, self.reason, switch=None),))
+            row = row.replace(state=Stage.RETIRED)
+        elif version.screened_against != state.head.incumbent:
+            row = version.to_be_tried_again(self.reason)
+        return Change("cleared", version.number, self.reason, (row,))
 
 
 class Pause(Event):
@@ -161,17 +162,12 @@ def _promote(state: State, version: Version, settings: Settings, reason: str) ->
         head, deployed = head.replace(floor_id=floor.id), deployed.replace(floor_id=floor.id)
         rows.append(floor)
     for other in state.candidates:
-        if other.number in (version.number, version.rung_of) or other.trial is None:
-            continue
-        if floor or other.rule == "recovery":
-            why = f"The promotion of version {version.number} raised what it must beat. Submit it again."
-            rows.append(other.becomes(Stage.STALE, why))
-        elif other.state is Stage.AWAITING_APPROVAL:
-            rows.append(other.becomes(Stage.SCREENING, "The incumbent has changed."))
+        if other.tried and other.number not in (version.number, version.rung_of):
+            rows.append(other.to_be_tried_again(f"It must now be compared with version {version.number}."))
     return Change("promoted", version.number, reason, (head, deployed, *rows))
 
 
-def _fallback(state: State) -> Version:
+def fallback_of(state: State) -> Version:
     version, seen = state.incumbent, set()
     while version.fallback is not None and version.number not in seen:
         seen.add(version.number)

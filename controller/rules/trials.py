@@ -6,28 +6,25 @@ from spar.controller.rules import breaches, floors
 from spar.controller.rules.candidates import closed, in_stage
 from spar.controller.rules.event import Event
 from spar.errors import Refused
-from spar.ledger import OPEN, Change, Head, Stage, State, Trial
+from spar.ledger import OPEN, Change, Head, Stage, State, Trial, Version
 from spar.ledger.records import CalibrationTrial
 from spar.settings import SOURCES, Settings, Source
+from spar.split import Split
 
 
 class Overtaken(Refused):
     """The ledger changed while the controller worked, so the controller retries that step."""
 
 
-class Screened(Event):
-    """A candidate that already has a certificate still looks better than the incumbent."""
+class TryAgain(Event):
+    """A trial cannot go on, for no fault of its candidate."""
 
     version: int
-    against: int
+    reason: str
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
-        version = in_stage(state, self.version, Stage.SCREENING)
-        if self.against != state.head.incumbent or version.verdict != "pass":
-            raise Overtaken("The incumbent has changed.")
-        reason = f"It still looks better than the incumbent, now version {self.against}."
-        row = version.becomes(Stage.AWAITING_APPROVAL, reason, screened_against=self.against)
-        return Change("screened", version.number, reason, (row,))
+        version = in_stage(state, self.version, Stage.SCREENING, Stage.CERTIFYING)
+        return Change("retried", version.number, self.reason, (version.to_be_tried_again(self.reason),))
 
 
 class GiveUp(Event):
@@ -62,9 +59,12 @@ class BeginCertification(Event):
     seed_gap: int
     since: float | None = None
     """When its live evidence begins."""
+    key: str = ""
+    """A secret that decides which units a canary gets."""
 
     def rule(self, state: State, settings: Settings, now: float) -> Change:
-        version, claim = in_stage(state, self.version, Stage.SCREENING), self.claim
+        version, claim = in_stage(state, self.version, Stage.SCREENING, Stage.CERTIFYING), self.claim
+        stages, waived = version.stages or settings.stages, claim.rule == "recovery" and settings.gate.recovery
         floor = floors.current(state, settings)
         breaches.require_none(state, settings)
         if (
@@ -73,7 +73,9 @@ class BeginCertification(Event):
             or claim.digest != version.digest
             or claim.terms != floor.terms
             or claim.delta != risk.next_share(state.head, settings.gate)
-            or (claim.floor != floor.value and not (claim.rule == "recovery" and settings.gate.recovery))
+            or claim.source != stages[len(version.passed or ())]
+            or claim.comparison is None
+            or (claim.floor != floors.for_source(state, settings, claim.source) and not waived)
         ):
             raise Overtaken("The incumbent, the floor or the risk has changed.")
         head, trial = _spend(state, version.number, claim, self.seed_gap, settings, self.since or now)
@@ -82,11 +84,28 @@ class BeginCertification(Event):
             screened_against=self.against,
             trial=trial.number,
             source=claim.source,
-            rule=claim.rule,
+            rule=claim.rule if claim.floor is not None or waived else version.rule or claim.rule,
             floor_id=floor.id,
-            floor=claim.floor,
+            floor=version.floor if claim.floor is None else claim.floor,
+            margin=claim.comparison.margin,
+            stages=stages,
+            split=_split(claim, version.number, state.revision + 1, self.key, now),
         )
         return Change("risk_spent", version.number, f"{trial.delta:.3g} on a certification.", (head, trial, row))
+
+
+class Climb(Event):
+    """A canary has earned a larger share."""
+
+    version: int
+    share: float
+
+    def rule(self, state: State, settings: Settings, now: float) -> Change | None:
+        version = in_stage(state, self.version, Stage.CERTIFYING)
+        if version.split is None or self.share <= version.split.share:
+            return None
+        row = version.replace(split=version.split.with_share(self.share, now))
+        return Change("climbed", version.number, f"It now gets {self.share:.0%} of new episodes.", (row,))
 
 
 class Judged(Event):
@@ -102,17 +121,41 @@ class Judged(Event):
         verdict, reason = certificate.verdict, certificate.reason
         if verdict == "pass" and (why := breaches.obstacle(state, settings)):
             raise Overtaken(why)
+        kind, passed = (
+            {"pass": "passed", "fail": "failed"}.get(verdict, verdict),
+            (*(version.passed or ()), version.trial),
+        )
+        results = certificate.model_dump(include={"lower_bound", "mean", "lift", "lift_lower_bound", "margin"})
+        version, rest = version.replace(split=None, verdict=verdict, **results), list[Version]()
         if verdict != "pass":
             first, *rest = closed(state, version, Stage.FAILED if verdict == "fail" else Stage.INCONCLUSIVE, reason)
+        elif len(passed) < len(version.stages or ()):
+            kind, reason = "stage_passed", f"It has passed its {version.source} stage. {reason}"
+            first = version.becomes(Stage.CERTIFYING, reason, trial=None, verdict=None, passed=passed)
         elif version.screened_against == state.head.incumbent:
-            first, rest = version.becomes(Stage.AWAITING_APPROVAL, reason), []
+            first = version.becomes(Stage.AWAITING_APPROVAL, reason)
         else:
-            first, rest = version.becomes(Stage.SCREENING, "It passed, and the incumbent has changed."), []
-        first = first.replace(verdict=verdict, lower_bound=certificate.lower_bound)
-        kind = {"pass": "passed", "fail": "failed"}.get(verdict, verdict)
+            first = version.to_be_tried_again("The incumbent has changed.")
         breach = self.breach and self.breach.rule(state, settings, now)
         rows = (self.trial.replace(result=certificate), first, *rest, *(breach.rows if breach else ()))
         return Change(kind, version.number, reason, rows)
+
+
+def _split(claim: Claim, version: int, number: int, key: str, now: float) -> Split | None:
+    if (design := claim.split) is None:
+        return None
+    return Split(
+        number=number,
+        version=version,
+        share=design.shares[0],
+        key=key,
+        began_at=now,
+        unit_window=design.unit_window,
+        unit_shares=((0, design.shares[0]),),
+        max_episodes=claim.max_episodes if claim.every == 1 else 2 * claim.every * (claim.max_episodes or 0),
+        min_duration=claim.min_duration and claim.min_duration + 60,
+        **dict(design.scope),
+    )
 
 
 def _spend(

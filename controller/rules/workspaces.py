@@ -30,6 +30,7 @@ class Restored(Event):
 class Submit(Event):
     digest: str
     origin: str
+    margin: str | None = None
 
     def rule(self, state: State, settings: Settings, now: float) -> Change | None:
-        return submit(state, now, digest=self.digest, origin=self.origin)
+        return submit(state, now, digest=self.digest, origin=self.origin, margin=self.margin)

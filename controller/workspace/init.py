@@ -16,7 +16,7 @@ from spar.errors import BadInput
 from spar.ledger import Ledger
 from spar.policy.loading import read_policy
 from spar.policy.spec import Policy, Spaces
-from spar.settings import SOURCES, Layer, Settings, from_environment, from_file
+from spar.settings import Layer, Settings, from_environment, from_file
 from spar.settings_file import SETTINGS_FILE
 from spar.simulation import seeds
 from spar.system.files import write_durably
@@ -74,10 +74,12 @@ def _create(folder: Path, settings: Settings, policy_file: Path | None, pool: Ro
         commit(workspace, workspaces.Created(uuid.uuid4().hex, digest, origin, first_seed), actor)
         if settings.gate.floor is not None:
             commit(workspace, floors.DeclareFloor(settings.gate.floor), actor)
-        elif settings.task.env and SOURCES[settings.source].simulated:
+        elif settings.simulated_stage:
             mean = dataset.mean_return(task) if dataset else None
-            counts = calibrate_incumbent(workspace, pool, actor, set_floor=True, dataset_mean=mean)
+            counts = calibrate_incumbent(workspace, pool, actor, dataset_mean=mean)
             terminal.follow(counts, "Calibrating the floor", "episodes")
+        else:
+            commit(workspace, floors.SettingsRead(), actor)
         workspace.ledger.close()
         if checkpoint:
             write_durably(workspace.checkpoint, checkpoint)

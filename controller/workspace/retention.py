@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from spar.controller.monitor.monitor import PLACE_TOPIC, Place
+from spar.controller.monitor.place import PLACE_TOPIC, Place
 from spar.experience.segments import SEGMENT_SECONDS, Start, names_among
 from spar.joining.checkpoint import EPISODES, STRAY_REWARDS
 from spar.joining.clock import SECOND
@@ -29,7 +29,9 @@ def prune(workspace: Workspace, before: float) -> None:
     before = min(before, health.noted_at - health.lag)
     cutoff, spare = joined.clock.at_wall(before), 0
     for version in ledger.state().versions.in_stage({Stage.CERTIFYING}):
-        if not version.traits.simulated:  # the files before its start have the episodes that fit its value model
+        if (
+            version.trial and not version.traits.simulated
+        ):  # the files before its start have the episodes that fit its value model
             cutoff, spare = min(cutoff, int(ledger.trial(version.trial).started_at * SECOND)), RECENT_FILES
     for table in (EPISODES, STRAY_REWARDS):
         end = joined.first_file(table, lambda footer: footer.closed >= cutoff) - spare

@@ -21,10 +21,11 @@ from spar.policy_server.engine.counters import ACTIONS, FAULTS, INFERENCES, LOST
 from spar.policy_server.engine.deployment import Deployment, Withdrawn
 from spar.policy_server.engine.episode_table import Admitted, Before, EpisodeTable
 from spar.policy_server.engine.inputs import masks_for, observations_for
-from spar.policy_server.engine.routing import Routing
+from spar.policy_server.engine.routing import Coin, Routing
 from spar.policy_server.engine.state_cache import CachedState, StateCache
 from spar.policy_server.engine.steps import Answer, Invalid, Rejection, Row, Step, TryAgain
 
+_NO_COIN = None, None, None
 Result = list[Answer] | Exception
 """The answers to one request, or the error that refused it."""
 
@@ -42,13 +43,14 @@ class _Group:
     observations: Array
     masks: Array | None
     mask_hashes: Sequence[int]
+    coins: Sequence[Coin | None] | None = None
     states: Array | None = None
     sent: Sequence[tuple[Any, ...]] = ()
     """The columns of `rows`, if they are at hand."""
 
     def take(self, which: list[int], version: int | None = None, runner: Runner | None = None) -> "_Group":
         columns = (self.positions, self.rows, self.ids, self.admitted, self.observations, self.masks, self.mask_hashes)
-        taken = (_take(column, which) for column in (*columns, self.states))
+        taken = (_take(column, which) for column in (*columns, self.coins, self.states))
         return _Group(version or self.version, runner or self.runner, *taken)
 
 
@@ -82,7 +84,7 @@ class Acting:
         """Admits all requests or none, leaving no trace of a rejection. Requests for a canary get a separate batch."""
         rows = requests[0] if len(requests) == 1 else [row for own in requests for row in own]
         given, sent_ids, steps, rewards, sent_versions, _, allowed, _, _, _ = sent = tuple(zip(*rows, strict=True))
-        routing = self.routing.refreshed()
+        routing = self.routing.refreshed(rows)
         incumbent = routing.view.incumbent
         observations, masks = observations_for(incumbent.runner, given), masks_for(incumbent.runner, allowed, given)
         mask_hashes = [0] * len(rows) if masks is None else _mask_hashes(masks)
@@ -95,7 +97,8 @@ class Acting:
                 asked = zip(ids, steps, rewards, sent_versions, _hashes(observations), mask_hashes, strict=True)
                 admitted = self._episodes.admit(asked, incumbent.version, routing.choose, before)
                 columns = rows, ids, admitted, observations, masks, mask_hashes
-                everything = _Group(incumbent.version, incumbent.runner, range(len(rows)), *columns, None, sent)
+                coins = list(map(routing.coins.get, range(len(rows)))) if routing.coins else None
+                everything = _Group(incumbent.version, incumbent.runner, range(len(rows)), *columns, coins, None, sent)
                 batch = Batch(list(range(len(requests))), spans, [everything], before)
                 batches = [batch] if len(routing.chosen) == 1 else self._by_version(batch, everything)
                 for group in (group for batch in batches for group in batch.groups if group.runner.spec.states):
@@ -213,6 +216,10 @@ class Acting:
             columns["unit"] = units
         if any(metrics):
             columns["metrics"] = metrics
+        if group.coins:
+            columns |= zip(
+                ("split", "share", "window"), zip(*(own or _NO_COIN for own in group.coins), strict=True), strict=True
+            )
         if self._deployment.view.horizon == 1 and any(ids):
             columns["retry"] = [False if step is None else None for step in sent_steps]
         return columns

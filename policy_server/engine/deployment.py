@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from spar.policy.runner import Runner
+from spar.split import Split
 
 
 class Served(NamedTuple):
@@ -14,9 +15,10 @@ class Served(NamedTuple):
 
 
 class Canary(NamedTuple):
+    """The other side of a split: a candidate, or after an alarm the fallback."""
+
     served: Served
-    share: float
-    max_episodes: int
+    split: Split
 
 
 class View(NamedTuple):

@@ -25,8 +25,8 @@ Asked = tuple[str, int | None, float | None, int | None, int, int]
 """As the client sent it: episode id, step, reward and version. Then the hashes of the observation and of the mask."""
 Admitted = tuple[int, int, int, bool]
 """The seed of the episode's randomness, its step, the version that answers, and whether this is a retry."""
-Choice = Callable[[int | None, int | None, int], int]
-"""Picks the version that answers, given the episode's pinned version, the version the client sent, and the step."""
+Choice = Callable[[int | None, int | None, int, int], int]
+"""Picks the version that answers, given the episode's pinned version, the one sent, the step and the row."""
 Before = tuple[int, tuple[int, ...]]
 """Where a slot lies in the table, and what it held before a step was admitted."""
 
@@ -68,7 +68,7 @@ class EpisodeTable:
             elif step < 0:  # a new decision, whatever came before under its id
                 step, known = 0, False
             if known and step == last and observation == last_observation and not flags & (ENDED | REWARDED):
-                retry = version == (version := choose(version, echo, step)) and mask == last_mask
+                retry = version == (version := choose(version, echo, step, len(admitted))) and mask == last_mask
                 flags |= 0 if step else RETRIED
             elif known and step:
                 if step <= last or flags & ENDED:
@@ -76,9 +76,9 @@ class EpisodeTable:
                     raise Conflict(f"This episode {where}.", len(admitted))
                 flags = OWED if reward is None or step > last + 1 else flags & OWED
                 if version != incumbent:
-                    version = choose(version, echo, step)
+                    version = choose(version, echo, step, len(admitted))
             else:
-                seed, version, flags = getrandbits(64), choose(None, echo, step), OWED if step else 0
+                seed, version, flags = getrandbits(64), choose(None, echo, step, len(admitted)), OWED if step else 0
             write(table, at, key, seed, step, version, flags, observation, mask, now)
             admitted.append((seed, step, version, retry))
         return admitted

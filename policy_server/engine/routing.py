@@ -1,48 +1,75 @@
 """Which version answers a step."""
 
-import random
+import time
 from collections import deque
+from collections.abc import Sequence
+from random import random
 from typing import Self
 
-from spar.policy_server.engine.deployment import Canary, Deployment
+from spar.policy_server.engine.deployment import Deployment
+from spar.policy_server.engine.steps import Row, Step
+from spar.split import Split
 
 _MOST_CANARY_BATCHES = 64
+_CONTEXT, _UNIT = map(Step._fields.index, ("context", "unit"))
+Coin = tuple[int, float, int | None]
+"""What the log needs of an episode that a coin assigned: the split's number, the share, and its unit's window."""
 
 
 class Routing:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._canary_counts = (0, 0, 0)  # its version, new episodes since it began, and how many it got
+        self._split: Split | None = None
+        self._taken = 0
         self.canary_batches: deque[None] = deque()
-        """One entry for each batch that waits for the canary. While it is far behind, it gets no new episodes."""
-        self.refreshed()
+        """One entry for each batch that waits for the canary. While it is far behind, no episode is in the split."""
+        self.refreshed(())
 
-    def refreshed(self) -> Self:
-        """Takes a new snapshot of the deployment, which one whole batch then uses."""
+    def refreshed(self, rows: Sequence[Row]) -> Self:
+        """Takes a new snapshot of the deployment, which this whole batch then uses."""
         self.view = view = self._deployment.view
-        self.chosen = {view.incumbent.version: view.incumbent}
+        self.chosen, self._rows = {view.incumbent.version: view.incumbent}, rows
+        self.coins: dict[int, Coin] = {}
+        """By the rows of the batch."""
+        if view.canary:
+            self._follow(view.canary.split)
         return self
 
-    def choose(self, pin: int | None, echo: int | None, step: int) -> int:
+    def choose(self, pin: int | None, echo: int | None, step: int, row: int) -> int:
         view, canary = self.view, self.view.canary
         if canary and pin == canary.served.version:  # only the server's own pin reaches it: a client cannot ask
             served = canary.served
         elif (version := echo if pin is None else pin) is not None:
             served = self._deployment.pinned(view, version)
-        elif canary and step == 0 and self._goes_to(canary):
+        elif canary and step == 0 and self._goes_to(canary.split, row):
             served = canary.served
         else:
             return view.incumbent.version
         self.chosen[served.version] = served
         return served.version
 
-    def _goes_to(self, canary: Canary) -> bool:
-        """At random, so that the canary's episodes are a fair sample, and never beyond its share."""
-        version, seen, taken = self._canary_counts
-        if version != canary.served.version:
-            version, seen, taken = canary.served.version, 0, 0
-        seen += 1
-        goes = random.random() < canary.share and taken + 1 <= min(canary.share * seen, canary.max_episodes)
-        goes &= len(self.canary_batches) < _MOST_CANARY_BATCHES
-        self._canary_counts = version, seen, taken + goes
+    def _follow(self, split: Split) -> None:
+        if split is not self._split:
+            self._taken *= self._split is not None and self._split.number == split.number
+            self._split, self._units, self._contexts = split, frozenset(split.units), frozenset(split.contexts)
+        self._age = (now := time.time()) - split.began_at
+        if split.unit_window:
+            self._window = split.window_at(now)
+            self._unit_coin = split.number, split.share_in(self._window), self._window
+        self._coin = split.number, split.share, None
+
+    def _goes_to(self, split: Split, row: int) -> bool:
+        """Whether an episode takes part is settled before its coin, so both sides are the same sample of traffic."""
+        unit, context = self._rows[row][_UNIT], self._rows[row][_CONTEXT]
+        if (self._units and unit not in self._units) or (self._contexts and context not in self._contexts):
+            return False
+        sticky = unit is not None and split.unit_window
+        spent = split.max_episodes is not None and self._taken >= split.max_episodes
+        if spent and self._age > max(split.min_duration, sticky or 0):
+            return False
+        if len(self.canary_batches) >= _MOST_CANARY_BATCHES:
+            return False
+        self.coins[row] = coin = self._unit_coin if sticky else self._coin
+        goes = (split.draw(unit, self._window) if sticky else random()) < coin[1]
+        self._taken += goes
         return goes

@@ -34,6 +34,9 @@ SCHEMA = pa.schema(
         "retry": pa.bool_(),
         "unit": pa.string(),
         "metrics": pa.map_(pa.string(), pa.float64()),
+        "split": pa.int64(),
+        "share": pa.float64(),
+        "window": pa.int64(),
         "steady": pa.float64(),
     }
 )

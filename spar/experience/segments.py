@@ -57,6 +57,10 @@ class Columns(TypedDict, total=False):
     event_id: Column[str]
     retry: Column[bool]
     """False on a step that cannot be a retry. True on a reward for a decision that was asked for again."""
+    split: Column[int]
+    """On the first step of an episode that a coin assigned: the split, the coin's bias, and the unit's window."""
+    share: Column[float]
+    window: Column[int]
     time: float
     steady: float
     """The seconds on a clock that never steps. The writer adds both times."""

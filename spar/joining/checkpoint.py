@@ -71,8 +71,6 @@ class Checkpoint(BaseModel):
     bookmarks: dict[str, Bookmark] = {}
     begun: int = 0
     last_start: int = 0
-    turns: dict[int, int] = {}
-    """How many episodes each version has begun."""
     runs: dict[str, list[Run]] = {}
     extents: dict[str, Extent] = {EPISODES: Extent(), STRAY_REWARDS: Extent()}
     health: JoinNote = JoinNote()
@@ -87,7 +85,7 @@ class Checkpoint(BaseModel):
     def copied(self) -> "Checkpoint":
         """A copy whose counts can be changed."""
         extents = {name: extent.model_copy() for name, extent in self.extents.items()}
-        return self.model_copy(update={"turns": dict(self.turns), "extents": extents})
+        return self.model_copy(update={"extents": extents})
 
     @property
     def packs(self) -> set[str]:

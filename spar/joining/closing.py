@@ -11,13 +11,12 @@ from spar.joining import endings
 from spar.joining.endings import End
 from spar.joining.late_rewards import Fate, strays
 from spar.joining.outcomes import combining_rules
+from spar.joining.requests import FIRST_RECORD
 from spar.joining.runs import keys_of
 from spar.joining.waiting import Waiting
 from spar.metrics import aggregated
 from spar.scoring import UNBOUNDED
 from spar.task import Terms
-
-_FIRST_RECORD = ("episode_id", "unit", "context", "time")
 
 
 def combined(values: Array, places: Array, count: int, how: str) -> Array:
@@ -63,7 +62,7 @@ class Closing:
         return table_of(
             started=self._episodes,
             closed=self._due,
-            **{name: cells(records, name, firsts) for name in _FIRST_RECORD},
+            **{name: cells(records, name, firsts) for name in FIRST_RECORD},
             version=numbers(records, "version")[firsts].astype(np.int64),
             steps=lengths,
             ending=endings.NAMES.take(ending),
@@ -77,7 +76,7 @@ class Closing:
             repeated_rewards=nested(repeated, lengths),
             **{f"{name}s": nested(column, lengths) for name, column in of_steps.items()},
             final_observation=cells(records, "observation", self._lasts, self._stated != End.NONE),
-            **{name: numbers(records, name)[firsts] for name in ("number", "turn", "previous_start")},
+            **{name: numbers(records, name)[firsts] for name in ("number", "previous_start")},
         )
 
     def strays(self) -> Table:

@@ -46,21 +46,13 @@ def match(records: Table, times: Array, waiting: Waiting, checkpoint: Checkpoint
 
 
 def _numbered(steps: Table, heads: Array, checkpoint: Checkpoint) -> Table:
-    """Gives each new episode its place among all, and among those of its version, in the order that they began."""
+    """Gives each new episode its place in the order that they began."""
     if not len(rows := np.flatnonzero(heads)):
         return steps
-    starts, versions = numbers(steps, "episode")[rows], numbers(steps, "version")[rows]
-    number, turn, previous = np.zeros((3, len(steps)), np.int64)
+    starts, (number, previous) = numbers(steps, "episode")[rows], np.zeros((2, len(steps)), np.int64)
     number[rows], previous[rows] = (
         checkpoint.begun + np.arange(len(rows)),
         np.append(checkpoint.last_start, starts[:-1]),
     )
-    for version in np.flatnonzero(np.bincount(versions)).tolist():
-        own, taken = rows[versions == version], checkpoint.turns.get(version, 0)
-        turn[own], checkpoint.turns[version] = taken + np.arange(len(own)), taken + len(own)
     checkpoint.begun, checkpoint.last_start = checkpoint.begun + len(rows), int(starts[-1])
-    return (
-        steps.append_column("number", [number])
-        .append_column("turn", [turn])
-        .append_column("previous_start", [previous])
-    )
+    return steps.append_column("number", [number]).append_column("previous_start", [previous])

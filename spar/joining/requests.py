@@ -19,6 +19,8 @@ from spar.settings import Settings
 
 MOST_STEPS = 100_000
 """The steps after which an episode with no horizon is cut off."""
+FIRST_RECORD = ("episode_id", "unit", "context", "time", "split", "share", "window")
+"""What an episode takes from its first record."""
 _FRAGMENT_TIME = 10 * SECOND
 
 
@@ -203,11 +205,11 @@ class Requests:
             episode=self.episode[rows - closing],
             step=self.step[rows - closing] + closing,
             ending=np.where(closing, self.ending[rows], self.end[rows]),
-            observation=cells(records, "observation", sources, acted | (closing & follows & ~self.faults[rows])),
+            observation=cells(records, "observation", sources, ~closing | (follows & ~self.faults[rows])),
             **{name: cells(records, name, sources, acted) for name in ("action", "action_mask", "log_prob")},
             previous_reward=cells(records, "previous_reward", sources, pays),
             metrics=cells(records, "metrics", sources, measured),
-            **{name: cells(records, name, sources, opens) for name in ("episode_id", "context", "unit", "time")},
+            **{name: cells(records, name, sources, opens) for name in FIRST_RECORD},
             key=keys[sources] * opens,
             version=self.version[rows] * opens,
             fragment=fragment,

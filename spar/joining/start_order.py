@@ -26,6 +26,3 @@ class StartOrder:
             count, self.next = passed + ready, self.next + ready
         self.numbers, self.held = numbers[count:], items[count:]
         return items[:count]
-
-    def keep_first(self, count: int) -> None:
-        self.numbers, self.held = self.numbers[:count], None if self.held is None else self.held[:count]

@@ -32,12 +32,17 @@ SCHEMAS = {
             "action_masks": pa.list_(pa.list_(_FLAG)),
             "log_probs": _NUMBERS,
             "final_observation": _NUMBERS,
+            "split": _COUNT,
+            "share": _NUMBER,
+            "window": _COUNT,
+        },
+        **{
             "fragment": _FLAG,
             "first_step": _COUNT,
             "repeated_rewards": _NUMBERS,
             "repeated_fault": _FLAG,
-            **dict.fromkeys(["combined_by", "number", "turn", "previous_start", "started", "closed"], _COUNT),
-        }
+            **dict.fromkeys(["combined_by", "number", "previous_start", "started", "closed"], _COUNT),
+        },
     ),
     STRAY_REWARDS: pa.schema(
         {
@@ -114,7 +119,7 @@ class TableWriter:
         rows, sink = self.tail.between(extent.sealed, extent.sealing - 1), pa.BufferOutputStream()
         size = max(len(rows) * _GROUP_BYTES // rows.nbytes, 1)
         for own in schema:  # so that users see a zero or a false, where the joiner leaves such a column out
-            if own.type in (_COUNT, _FLAG) and own.name != "step":
+            if own.type in (_COUNT, _FLAG) and own.name not in ("step", "split", "window"):
                 column = numbers(rows, own.name, False if own.type == _FLAG else 0)
                 rows = rows.drop_columns([own.name] * (own.name in rows.schema.names)).append_column(own.name, [column])
         with pq.ParquetWriter(sink, schema, **_options(schema, wide=rows.nbytes > _WIDE_BYTES * len(rows))) as writer:

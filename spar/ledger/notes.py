@@ -72,3 +72,5 @@ class MonitorNote(Record):
     mean: float | None = None
     points: list[float] = []
     episodes_per_point: int = 1
+    notices: list[str] = []
+    """Standing alerts, such as a floor that is being missed."""

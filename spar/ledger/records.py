@@ -12,6 +12,7 @@ from spar.claims import Calibration, CalibrationClaim, Certificate, Claim, Rule,
 from spar.errors import BadInput, Unavailable
 from spar.record import Record
 from spar.settings import SOURCES, Source, SourceTraits, Switch
+from spar.split import Split
 from spar.task import Metric, Terms
 
 Role = Literal["client", "viewer", "operator"]
@@ -56,6 +57,8 @@ class Head(Record):
     """The alarm that no rollback answered. The monitor raises no other until an operator resumes."""
     halt_unsure: bool | None = None
     """Whether that alarm may have been the clients' fault. One from observed returns may then still follow."""
+    split: Split | None = None
+    """With the fallback, after live returns have dropped."""
 
 
 class Version(Record):
@@ -82,6 +85,16 @@ class Version(Record):
     tau: float | None = None
     approved_by: str | None = None
     """The first of two approvers. It lapses with any change of state."""
+    mean: float | None = None
+    lift: float | None = None
+    lift_lower_bound: float | None = None
+    margin: float | None = None
+    asked_margin: str | None = None
+    """What it was submitted with, in place of `gate.epsilon`."""
+    stages: tuple[Source, ...] | None = None
+    passed: tuple[int, ...] | None = None
+    """The trials of the stages before its last. Between two stages it has no `trial`."""
+    split: Split | None = None
 
     @property
     def traits(self) -> SourceTraits:
@@ -91,11 +104,20 @@ class Version(Record):
     def becomes(self, state: Stage, reason: str = "", **changes: Any) -> "Version":
         return self.replace(state=state, reason=reason, approved_by=None, **changes)
 
+    @property
+    def tried(self) -> bool:
+        return self.trial is not None or bool(self.passed)
+
+    def to_be_tried_again(self, reason: str) -> "Version":
+        results = ("trial", "passed", "stages", "split", "verdict", "lower_bound", "mean", "lift", "lift_lower_bound")
+        return self.becomes(Stage.SCREENING, reason, **dict.fromkeys((*results, "margin", "floor", "rule", "switch")))
+
 
 class Floor(Record):
     id: int
     value: float
-    basis: Literal["declared", "calibrated", "risen"]
+    basis: Literal["declared", "calibrated", "risen", "none"]
+    """With `none` there is no floor, and the row only records the terms."""
     setting: float | None
     """What `gate.floor` said at the time, so that a later edit of it shows."""
     terms: Terms

@@ -3,8 +3,13 @@
 from spar.errors import Refused
 from spar.ledger.records import Change, Stage, State, Version
 
+TRAINER = "trainer"
+"""The origin of the trainer's candidates."""
 
-def submit(state: State, now: float, *, digest: str, origin: str, parent: int | None = None) -> Change | None:
+
+def submit(
+    state: State, now: float, *, digest: str, origin: str, parent: int | None = None, margin: str | None = None
+) -> Change | None:
     """A new candidate, unless this policy already is one. `parent` is the version that it was trained from."""
     if digest in state.revoked:
         number = state.revoked[digest]
@@ -13,8 +18,12 @@ def submit(state: State, now: float, *, digest: str, origin: str, parent: int | 
         raise Refused(f"This policy was trained from version {parent}, which has been revoked.")
     if digest == state.incumbent.digest:
         raise Refused(f"This policy is already deployed, as version {state.head.incumbent}.")
-    if any(candidate.digest == digest for candidate in state.candidates):
+    for candidate in (candidate for candidate in state.candidates if candidate.digest == digest):
+        if margin not in (None, candidate.asked_margin):
+            raise Refused(f"This policy is version {candidate.number}, with another margin. Reject that one first.")
         return None
     number = len(state.versions) + 1
-    version = Version(number=number, digest=digest, state=Stage.SCREENING, origin=origin, created_at=now)
-    return Change("submitted", number, origin, (version,))
+    version = Version(
+        number=number, digest=digest, state=Stage.SCREENING, origin=origin, created_at=now, asked_margin=margin
+    )
+    return Change("submitted", number, origin if margin is None else f"{origin}, with a margin of {margin}", (version,))

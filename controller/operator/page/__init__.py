@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from spar.controller.operator.status import watching
+from spar.controller.operator.status import standing, watching
 from spar.controller.terminal import number, plain
 from spar.ledger import OPEN
 
@@ -65,6 +65,8 @@ def _headline(overview: dict[str, Any]) -> tuple[str, str]:
         return "bad", f"Version {version} raised an alarm, and is still serving."
     if "controller" not in overview["running"] or "monitor" in overview["troubles"]:
         return "bad", f"Nothing is watching version {version}."
+    if overview.get("split"):
+        return "bad", f"The returns of version {version} have dropped. It is being compared with its fallback."
     if monitor and (monitor["suspicion"] or 0) > 0.6:
         return "wary", f"The returns of version {version} are slipping."
     if waiting:
@@ -84,7 +86,13 @@ def _templates() -> Environment:
     loader = FileSystemLoader(_HERE)
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     templates.filters |= {"number": number, "plain": plain}
-    templates.globals |= {"chart": _chart, "headline": _headline, "watching": watching, "policy": policy}
+    templates.globals |= {
+        "chart": _chart,
+        "headline": _headline,
+        "watching": watching,
+        "standing": standing,
+        "policy": policy,
+    }
     templates.globals |= {"enumerate": enumerate, "OPEN": OPEN}
     return templates
 

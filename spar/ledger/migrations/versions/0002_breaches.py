@@ -1,4 +1,4 @@
-"""Episodes that fell outside a declared range are remembered, and evidence names its columns."""
+"""Episodes that fell outside a declared range are remembered, evidence names its columns, and versions are compared."""
 
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, Double, Integer, Text
@@ -12,6 +12,12 @@ def upgrade() -> None:
     op.add_column("evidence", Column("columns", JSON))
     op.execute("UPDATE evidence SET episodes = length(outcomes) / 46")  # the bytes in a row of the first columns
     op.add_column("head", Column("halt_unsure", Boolean))
+    op.add_column("head", Column("split", JSON))
+    for name in ("mean", "lift", "lift_lower_bound", "margin"):
+        op.add_column("versions", Column(name, Double))
+    op.add_column("versions", Column("asked_margin", Text))
+    for name in ("stages", "passed", "split"):
+        op.add_column("versions", Column(name, JSON))
     op.create_table(
         "breaches",
         Column("number", Integer, primary_key=True, autoincrement=False),
