@@ -29,7 +29,8 @@ def certify(workspace: Workspace, digest: str, rng: np.random.Generator) -> int:
     """A candidate whose returns are near 100, against 95 and a floor of 90. Returns the episodes that it took."""
     state = commit(workspace, workspaces.Submit(digest, "benchmark"))
     number, claim = len(state.versions), claim_for(state, workspace.settings, "shadow", digest, 90)
-    pairs = paired(*(outcomes.of_returns(rng.normal(mean, 3, 2008), (0, 200)) for mean in (100, 95)), claim.terms)
+    ours, theirs = (outcomes.of_returns(rng.normal(mean, 3, 2008), (0, 200)) for mean in (100, 95))
+    pairs = paired(ours, theirs, claim.terms)
     claim = asked_of(workspace.settings, "shadow", state.incumbent.digest).sized(claim, pairs[:8], 95)
     begin = trials.BeginCertification(number, state.head.incumbent, claim, 0)
     trial = workspace.ledger.trial(commit(workspace, begin).head.trials)

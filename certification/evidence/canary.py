@@ -25,6 +25,7 @@ from spar.claims import Claim
 from spar.columns import Table, numbers
 from spar.errors import Refused
 from spar.joining.clock import SECOND, nanoseconds
+from spar.joining.outcomes import LONGEST_ANSWER, coin_times
 from spar.policy.spec import Policy
 from spar.scoring import score
 
@@ -47,7 +48,7 @@ class Canary(Live):
             time.sleep(0 if joined.refresh() else WAIT_SECONDS)
         outcomes = own_outcomes(self._log(rows, incumbent), claim.terms.task)
         mean = float(outcomes["low"].mean()) if len(outcomes) else math.inf
-        return design_for(claim, asked, rows, outcomes, self._settings.gate), Screening(NOTHING, mean)
+        return design_for(claim, asked, rows, outcomes, self._settings.gate, joined.rate()), Screening(NOTHING, mean)
 
     def await_calibration(self, policy: Policy, since: float) -> Iterator[None]:
         """Refuses, before any risk is spent, a calibration of the incumbent that could not finish."""
@@ -112,11 +113,13 @@ class Canary(Live):
             own["chosen"], own["share"] = log.versions == start.version, numbers(rows, "share", 0.0)
             own["unit"], own["prediction"] = unit_hashes(rows), predict(rows) if predict else 0
             own["early"] = numbers(rows, "started") < began + nanoseconds(claim.min_duration)
-            episodes["window"] = numbers(rows, "window")
+            episodes["window"], episodes["drawn"] = numbers(rows, "window"), coin_times(rows)
             return episodes
 
-        kind = np.dtype([("episode", enrolled_type(claim.terms.requirements)), ("window", np.int64)])
-        return _by_window(self._in_order(began - grace, kind, wanted, enrolled), claim, began, grace)
+        kind = np.dtype(
+            [("episode", enrolled_type(claim.terms.requirements)), ("window", np.int64), ("drawn", np.int64)]
+        )
+        return _by_window(_by_coin(self._in_order(began - grace, kind, wanted, enrolled)), claim, began, grace)
 
     def _followed(self, batches: Batches, judge: Judge, start: Start) -> Batches:
         shares, reached = judge.claim.split.shares if judge.claim.split else (), 0
@@ -146,6 +149,17 @@ class Canary(Live):
         pilot = SplitRows(claim).add(episodes, np.zeros(_PLANNED_ROWS, int))
         pilot["lift"] += claim.comparison.margin - pilot["lift"].mean()
         return Pilot(claim, pilot, None, "This is for a canary that is better by the margin, at its largest share.")
+
+
+def _by_coin(ordered: Iterator[tuple[Array, Array, int]]) -> Iterator[tuple[Array, Array, int]]:
+    """In the order that their coins were drawn. That of the log depends on the side, as one may answer later."""
+    held: list[Array] = []
+    for items, _, complete in ordered:
+        items, complete = np.concatenate([*held, items]), complete - nanoseconds(LONGEST_ANSWER)
+        items = items[np.argsort(items["drawn"], kind="stable")]
+        count = int(items["drawn"].searchsorted(complete))
+        held = [items[count:]]
+        yield items[:count], items["drawn"][:count], complete
 
 
 def _by_window(ordered: Iterator[tuple[Array, Array, int]], claim: Claim, began: int, grace: int) -> Timed:

@@ -183,9 +183,9 @@ def pace_of(rows: Table) -> float:
     return float(np.ptp(numbers(rows, "started"))) / SECOND / (len(rows) - 1) if len(rows) > 1 else 0
 
 
-def thinning(rows: Table, seconds: float) -> int:
-    """One in how many episodes can be evidence, if traffic like these rows must go on for this long."""
-    return max(math.ceil(seconds / pace / _MOST_ROWS), 1) if len(rows) >= 1000 and (pace := pace_of(rows)) else 1
+def thinning(rate: float, seconds: float) -> int:
+    """One in how many episodes can be evidence, if they come at this rate for this long."""
+    return max(math.ceil(rate * seconds / _MOST_ROWS), 1)
 
 
 def unknowns_hint(outcomes: Array, claim: Claim) -> str | None:

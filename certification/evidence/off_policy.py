@@ -46,7 +46,7 @@ class OffPolicy(Live):
                     mean = float(np.clip(pilot["return"], *task.declared_range).mean())
                     screening = Screening(pilot, mean, unknowns_hint(pilot, claim))
                     if full or screening.settled(best, differing=50):
-                        return best.replace(every=thinning(recent, claim.min_duration)), screening
+                        return best.replace(every=thinning(self.joined.rate(), claim.min_duration)), screening
                     wanted = int(1.5 * len(recent))
             time.sleep(0 if behind else WAIT_SECONDS)
             yield

@@ -21,7 +21,7 @@ _WORTH_PREDICTING, _WIDEST_OBSERVATION = 0.9, 1024
 _USUAL_VISITS = 20
 
 
-def design_for(claim: Claim, asked: Asked, rows: Table, outcomes: Array, gate: GateSettings) -> Claim:
+def design_for(claim: Claim, asked: Asked, rows: Table, outcomes: Array, gate: GateSettings, rate: float = 0) -> Claim:
     """With no episodes to go by, a margin in percent is taken of the floor, or else is zero."""
     task, scope = claim.terms.task, Scope(units=gate.canary_units, contexts=gate.canary_contexts)
     returns, units = outcomes["low"], unit_hashes(rows)
@@ -47,7 +47,7 @@ def design_for(claim: Claim, asked: Asked, rows: Table, outcomes: Array, gate: G
         )
         if np.mean((returns[half:] - predictions) ** 2) < _WORTH_PREDICTING * returns[half:].var():
             design, residuals = design.replace(predicted=tuple(limits.tolist())), returns[half:] - predictions
-    claim = claim.replace(every=thinning(rows, max(claim.min_duration, gate.unit_window * per_unit)))
+    claim = claim.replace(every=thinning(rate, max(claim.min_duration, gate.unit_window * per_unit)))
     informative = min(len(residuals), 10 * int(np.count_nonzero(np.diff(residuals))))
     return designed(claim, asked, design, baseline, residuals, informative)
 

@@ -121,8 +121,8 @@ def _held_check(claim: Claim, name: str, number: int, metric: Metric) -> Check:
     bounded = 0 if claim.traits.weighted else 1
 
     def opposite(outcomes: Array) -> Array:
-        share = np.where(outcomes["share"] > 0, outcomes["share"], 0.5)
-        return values_against(-limit, -outcomes[lift], bounded * outcomes[stake] * np.minimum(2 * share, 1) / 2)
+        part = np.where(outcomes["share"] > 0, np.minimum(outcomes["share"], 1 - outcomes["share"]), 1)
+        return values_against(-limit, -outcomes[lift], bounded * part * outcomes[stake])
 
     return LiftCheck(
         f"{'gain in' if metric.max_increase is None else 'saving in'} {name} over the incumbent",

@@ -16,7 +16,7 @@ ANY_SIZE: Mixture = ((1.0, 0.3), *((0.6**k, 0.7 * 0.15 * 0.85 ** (k - 1)) for k 
 """For when there is no pilot."""
 _FALLBACK = ((0.8, 0.4), (0.5, 0.2), (0.25, 0.12), (0.1, 0.1), (0.03, 0.08), (0.01, 0.05), (1e-3, 0.03), (1e-4, 0.02))
 _AROUND_A_PILOT = {0.15: 0.03, 0.35: 0.1, 0.65: 0.25, 1: 0.4, 1.5: 0.17, 2.5: 0.05}
-_IN_MARGINS = {0.5: 0.02, 1: 0.14, 2: 0.42, 4.5: 0.32, 10: 0.08, 32: 0.02}
+_IN_MARGINS = {0.5: 0.02, 1: 0.1, 2: 0.28, 3.5: 0.22, 6: 0.26, 12: 0.1, 32: 0.02}
 """How likely each gap is taken to be: as a multiple of the pilot's gap, or else of the margin."""
 _DOUBT, _PLENTY = 0.25, 200
 """The fallback's weight when a pilot is small and may have missed rare falls. For a large one it is a fifth."""

@@ -47,6 +47,7 @@ class Contest(BaseModel):
         episodes = episodes[(episodes["split"] == self.split) & ~np.isnan(episodes["least"])]
         if self.verdict or not len(episodes):
             return
+        episodes = episodes[np.argsort(episodes["drawn"], kind="stable")]
         centred, chosen = Centred(limits, self.centre, self.weight), episodes["version"] == self.fallback
         centred.residuals, returns = self.residuals, np.clip(episodes["least"], *limits)
         lift, stake, counter_stake = centred.lifts(returns, chosen, episodes["share"])

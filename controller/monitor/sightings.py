@@ -10,11 +10,24 @@ from spar.certification.stats.checks import Check, checks_of
 from spar.claims import Claim
 from spar.columns import cells, numbers
 from spar.joining.endings import End
-from spar.joining.outcomes import SCORED, Outcomes, reported
+from spar.joining.outcomes import SCORED, Outcomes, coin_times, reported
 from spar.scoring import UNBOUNDED
 from spar.task import Terms
 
-COLUMNS = (*SCORED, "repeated_fault", "number", "version", "started", "closed", "split", "share", "metrics", "context")
+COLUMNS = (
+    *SCORED,
+    "repeated_fault",
+    "number",
+    "version",
+    "started",
+    "closed",
+    "split",
+    "share",
+    "time",
+    "drawn",
+    "metrics",
+    "context",
+)
 FELL, FAULTED = 1, 2
 
 
@@ -37,7 +50,7 @@ def sighting_type(checks: int) -> np.dtype[Any]:
         "split": "<i4",
         "share": "<f8",
     }
-    return np.dtype([*own.items(), ("fell", "u1"), ("breaks", "<f4", (2, checks))])
+    return np.dtype([*own.items(), ("drawn", "<i8"), ("fell", "u1"), ("breaks", "<f4", (2, checks))])
 
 
 def sightings(outcomes: Outcomes, terms: Terms, checks: list[Check]) -> Array:
@@ -58,6 +71,7 @@ def sightings(outcomes: Outcomes, terms: Terms, checks: list[Check]) -> Array:
     seen["least"], seen["most"], seen["share"] = least, most, numbers(rows, "share", 0.0)
     for name in ("started", "version", "split"):
         seen[name] = numbers(rows, name)
+    seen["drawn"] = coin_times(rows) if seen["split"].any() else 0
     seen["fell"] = FELL * (outcomes.ending == End.TERMINATED) + FAULTED * outcomes.faulted
     if checks:
         sides = [_outcomes(outcomes, terms, side) for side in (0, 1)]

@@ -16,7 +16,9 @@ def in_stage(state: State, number: int, *stages: Stage) -> Version:
 def closed(state: State, version: Version, stage: Stage, reason: str) -> list[Version]:
     """Close a candidate. A ladder ends with its candidate, and with any of its rungs."""
     top = version.rung_of or version.number
-    ladder = [other for other in state.candidates if top in (other.number, other.rung_of) and other != version]
+    ladder = [
+        other for other in state.candidates if top in (other.number, other.rung_of) and other.number != version.number
+    ]
     why = f"Its ladder stopped at version {version.number}. {reason}".strip()
     return [version.becomes(stage, reason), *(other.becomes(Stage.CANCELLED, why) for other in ladder)]
 

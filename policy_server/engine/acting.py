@@ -25,7 +25,7 @@ from spar.policy_server.engine.routing import Coin, Routing
 from spar.policy_server.engine.state_cache import CachedState, StateCache
 from spar.policy_server.engine.steps import Answer, Invalid, Rejection, Row, Step, TryAgain
 
-_NO_COIN = None, None, None
+_NO_COIN = None, None, None, None
 Result = list[Answer] | Exception
 """The answers to one request, or the error that refused it."""
 
@@ -218,7 +218,9 @@ class Acting:
             columns["metrics"] = metrics
         if group.coins:
             columns |= zip(
-                ("split", "share", "window"), zip(*(own or _NO_COIN for own in group.coins), strict=True), strict=True
+                ("split", "share", "window", "drawn"),
+                zip(*(own or _NO_COIN for own in group.coins), strict=True),
+                strict=True,
             )
         if self._deployment.view.horizon == 1 and any(ids):
             columns["retry"] = [False if step is None else None for step in sent_steps]

@@ -12,8 +12,10 @@ from spar.split import Split
 
 _MOST_CANARY_BATCHES = 64
 _CONTEXT, _UNIT = map(Step._fields.index, ("context", "unit"))
-Coin = tuple[int, float, int | None]
-"""What the log needs of an episode that a coin assigned: the split's number, the share, and its unit's window."""
+Coin = tuple[int, float, int | None, float]
+"""What the log needs of an episode that a coin assigned: the split, the share, its unit's window, and a time."""
+_ROW_SECONDS = 1e-5
+"""The two sides of a batch are logged apart. These times put its rows back in an order that no coin has touched."""
 
 
 class Routing:
@@ -52,7 +54,7 @@ class Routing:
         if split is not self._split:
             self._taken *= self._split is not None and self._split.number == split.number
             self._split, self._units, self._contexts = split, frozenset(split.units), frozenset(split.contexts)
-        self._age = (now := time.time()) - split.began_at
+        self._now = now = time.time()
         if split.unit_window:
             self._window = split.window_at(now)
             self._unit_coin = split.number, split.share_in(self._window), self._window
@@ -65,11 +67,12 @@ class Routing:
             return False
         sticky = unit is not None and split.unit_window
         spent = split.max_episodes is not None and self._taken >= split.max_episodes
-        if spent and self._age > max(split.min_duration, sticky or 0):
+        if spent and self._now - split.began_at > max(split.min_duration, sticky or 0):
             return False
         if len(self.canary_batches) >= _MOST_CANARY_BATCHES:
             return False
-        self.coins[row] = coin = self._unit_coin if sticky else self._coin
+        coin = self._unit_coin if sticky else self._coin
+        self.coins[row] = (*coin, self._now + row * _ROW_SECONDS)
         goes = (split.draw(unit, self._window) if sticky else random()) < coin[1]
         self._taken += goes
         return goes

@@ -37,6 +37,7 @@ SCHEMA = pa.schema(
         "split": pa.int64(),
         "share": pa.float64(),
         "window": pa.int64(),
+        "drawn": pa.float64(),
         "steady": pa.float64(),
     }
 )

@@ -61,6 +61,8 @@ class Columns(TypedDict, total=False):
     """On the first step of an episode that a coin assigned: the split, the coin's bias, and the unit's window."""
     share: Column[float]
     window: Column[int]
+    drawn: Column[float]
+    """When that coin was drawn."""
     time: float
     steady: float
     """The seconds on a clock that never steps. The writer adds both times."""

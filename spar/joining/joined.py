@@ -108,6 +108,13 @@ class Joined:
         """No row before this one was closed at that time or later."""
         return self.start_of(table, self.first_file(table, lambda footer: footer.closed >= time)).rows
 
+    def rate(self) -> float:
+        """Episodes a second over the last day, or since the first if that is later. A burst is spread over an hour."""
+        now = self.clock.now()
+        cursor = Cursor(self, EPISODES, first := self.row_at(EPISODES, now - 86_400 * SECOND), ["started"])
+        began = next((int(numbers(rows, "started")[0]) for rows in cursor.read(first + 1)), now)
+        return (self.checkpoint.extents[EPISODES].rows - first) / max((now - began) / SECOND, 3600)
+
     def latest(self, steps: int, episodes: int, version: int | None = None, before: int | None = None) -> Table:
         """The latest rows that were closed `before` a time: about these `steps`, and at least these `episodes`."""
         extent, found = self.checkpoint.extents[EPISODES], list[Table]()

@@ -20,6 +20,10 @@ SCORED = ("steps", "ending", "fragment", "ambiguous", "rewards", "repeated_rewar
 """The columns that `Outcomes` needs for scores."""
 
 
+LONGEST_ANSWER = 2
+"""The seconds after its coin within which an episode's first step is taken to be logged."""
+
+
 def combining_rules(terms: Terms) -> int:
     """Stands for the settings by which several rewards, or several values of a metric, become one."""
     ways = {
@@ -152,6 +156,12 @@ def reported(rows: Table, name: str) -> Array:
         own = pc.equal(names, name).to_numpy(zero_copy_only=False)
         values[owners[own]] = reports[own]
     return values
+
+
+def coin_times(rows: Table) -> Array:
+    """When each episode's side of a split was drawn, on the joiner's clock. It was logged once that side had answered."""
+    waited = np.nan_to_num(numbers(rows, "time", np.nan) - numbers(rows, "drawn", np.nan))
+    return numbers(rows, "started") - (1e9 * np.clip(waited, -1, LONGEST_ANSWER)).astype(np.int64)
 
 
 def with_scores(outcomes: Outcomes) -> Table:

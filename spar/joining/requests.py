@@ -19,7 +19,7 @@ from spar.settings import Settings
 
 MOST_STEPS = 100_000
 """The steps after which an episode with no horizon is cut off."""
-FIRST_RECORD = ("episode_id", "unit", "context", "time", "split", "share", "window")
+FIRST_RECORD = ("episode_id", "unit", "context", "time", "split", "share", "window", "drawn")
 """What an episode takes from its first record."""
 _FRAGMENT_TIME = 10 * SECOND
 

@@ -17,45 +17,19 @@ _TEXT, _COUNT, _NUMBER, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_(
 _METRICS, _NUMBERS = pa.map_(_TEXT, _NUMBER), pa.list_(_NUMBER)
 SCHEMAS = {
     EPISODES: pa.schema(
-        {
-            **dict.fromkeys(["episode_id", "unit", "context"], _TEXT),
-            "time": _NUMBER,
-            "version": _COUNT,
-            "steps": _COUNT,
-            "ending": _TEXT,
-            **dict.fromkeys(["return", "least", "most"], _NUMBER),
-            "missing_rewards": _COUNT,
-            "ambiguous": _FLAG,
-            "metrics": _METRICS,
-            "rewards": _NUMBERS,
-            **dict.fromkeys(["observations", "actions"], pa.list_(_NUMBERS)),
-            "action_masks": pa.list_(pa.list_(_FLAG)),
-            "log_probs": _NUMBERS,
-            "final_observation": _NUMBERS,
-            "split": _COUNT,
-            "share": _NUMBER,
-            "window": _COUNT,
-        },
-        **{
-            "fragment": _FLAG,
-            "first_step": _COUNT,
-            "repeated_rewards": _NUMBERS,
-            "repeated_fault": _FLAG,
-            **dict.fromkeys(["combined_by", "number", "previous_start", "started", "closed"], _COUNT),
-        },
+        dict.fromkeys(["episode_id", "unit", "context"], _TEXT)
+        | {"time": _NUMBER, "version": _COUNT, "steps": _COUNT, "ending": _TEXT}
+        | dict.fromkeys(["return", "least", "most"], _NUMBER)
+        | {"missing_rewards": _COUNT, "ambiguous": _FLAG, "metrics": _METRICS, "rewards": _NUMBERS}
+        | dict.fromkeys(["observations", "actions"], pa.list_(_NUMBERS))
+        | {"action_masks": pa.list_(pa.list_(_FLAG)), "log_probs": _NUMBERS, "final_observation": _NUMBERS}
+        | {"split": _COUNT, "share": _NUMBER, "window": _COUNT, "drawn": _NUMBER}
+        | {"fragment": _FLAG, "first_step": _COUNT, "repeated_rewards": _NUMBERS, "repeated_fault": _FLAG}
+        | dict.fromkeys(["combined_by", "number", "previous_start", "started", "closed"], _COUNT)
     ),
     STRAY_REWARDS: pa.schema(
-        {
-            "episode_id": _TEXT,
-            "step": _COUNT,
-            "value": _NUMBER,
-            "event_id": _TEXT,
-            "metrics": _METRICS,
-            "time": _NUMBER,
-            "fate": _TEXT,
-            "started": _COUNT,
-            "closed": _COUNT,
-        }
+        {"episode_id": _TEXT, "step": _COUNT, "value": _NUMBER, "event_id": _TEXT, "metrics": _METRICS}
+        | {"time": _NUMBER, "fate": _TEXT, "started": _COUNT, "closed": _COUNT}
     ),
 }
 _FILE_BYTES, _GROUP_BYTES, _WIDE_BYTES = 2**25, 2**23, 1024

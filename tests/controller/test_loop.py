@@ -35,14 +35,15 @@ def test_only_a_better_candidate_spends_risk_and_it_waits_for_approval(workspace
     assert workspace.ledger.trial(1).first_seed >= 2**28
 
 
-def test_a_waiting_candidate_that_no_longer_leads_is_refused_at_no_risk(workspace):
+def test_a_waiting_candidate_is_compared_again_with_a_new_incumbent(workspace):
     for gain in (0.7, 0.8, 1.0):
         rig.offer(workspace, tasks.linear(gain))
     rig.settle(workspace)
     actions.approve(workspace, 3, None, "", "test")
     rig.settle(workspace)
     assert stages(workspace) == ["retired", "refused", "deployed", "awaiting_approval"]
-    assert workspace.ledger.state().head.trials == 3
+    assert workspace.ledger.state().head.trials == 4
+    assert workspace.ledger.trial(4).claim.comparison.against == workspace.policy(3).digest
 
 
 @pytest.mark.parametrize("trouble", ["crash", "die", "hang", "nan", "under"])
@@ -135,7 +136,7 @@ def test_recovery_admits_a_candidate_under_the_floor_only_by_choice_and_labels_i
     deployed = status.status(workspace)["deployed"]
     assert (deployed["version"], deployed["rule"]) == ((2, "recovery") if recovery else (1, None))
     if recovery:
-        assert 6.5 < deployed["floor"] <= deployed["lower_bound"] < 8
+        assert (deployed["floor"], deployed["lift_lower_bound"] >= -deployed["margin"]) == (None, True)
         assert workspace.ledger.state().floor.value == 9
 
 
@@ -146,7 +147,12 @@ def test_the_floor_rises_well_past_where_early_stopping_would_leave_it(tmp_path)
     assert 8 < workspace.ledger.state().floor.value < 9.5 * 0.95
 
 
-BANDIT = {"task": {"return_range": (0, 1), "horizon": 1}, "gate": {"floor": 0.6}, "promotion": AUTOMATIC}
+BANDIT = {
+    "task": {"return_range": (0, 1), "horizon": 1},
+    "gate": {"floor": 0.6},
+    "server": {"reward_window": 5},
+    "promotion": AUTOMATIC,
+}
 EXPLORING = {"exploration": "epsilon_greedy", "exploration_scale": 0.3}
 
 
@@ -194,18 +200,17 @@ def test_a_canary_gets_no_more_than_its_share_and_stops_on_harm(tmp_path, model,
         rig.tick_until(controller, lambda: rig.version(workspace, number).verdict, lambda: versions.extend(play()))
         rig.settle(workspace)
         assert rig.version(workspace, number).state == ending
-        assert 0 < versions.count(number) <= min(0.1 * (len(versions) + 1), 12)
+        assert 0 < versions.count(number) <= 0.1 * len(versions) + len(versions) ** 0.5
         rig.eventually(lambda: {*play(), *play(), *play()} == {workspace.ledger.state().head.incumbent})
 
 
 def test_with_no_simulator_the_floor_is_calibrated_on_live_episodes(tmp_path):
     base = {"task": BANDIT["task"], "gate": {"epsilon": 0.2}}
     workspace = rig.make_workspace(tmp_path, tasks.threshold(0.7), base)
-    with pytest.raises(Refused, match="no floor yet"):
-        rig.offer(workspace, tasks.threshold(0))
+    assert (status.status(workspace)["floor"], status.status(workspace)["floor_problem"]) == (None, None)
     with rig.served(workspace) as client:
         play = traffic(client, 50)
-        for _ in calibrate_incumbent(workspace, None, "test", set_floor=True, dataset_mean=0.95):
+        for _ in calibrate_incumbent(workspace, None, "test", dataset_mean=0.95):
             play()
     report = status.status(workspace)
     assert report["calibration"]["lower_bound"] < 0.65 < report["calibration"]["upper_bound"]

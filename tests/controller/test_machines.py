@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -52,16 +53,18 @@ def test_a_policy_reaches_other_machines_and_their_episodes_raise_an_alarm(tmp_p
         rig.promote(workspace)
         rig.eventually(lambda: one.decide([1.0]).version == other.decide([1.0]).version == 2)
         with rig.controlling(machine(workspace, "controller")):
-            for _ in range(20):
-                one.end(other.step(one.start([1.0]), [1.0], 0.25), [1.0], 0.5, terminated=True)
+            while workspace.ledger.state().head.incumbent == 2:  # the second version does badly, and the first well
+                reply = other.step(one.start([1.0]), [1.0], 0.25)
+                one.end(reply, [1.0], 0.5 if reply.version == 2 else 7, terminated=True)
+                time.sleep(0.05)
             rig.eventually(lambda: one.decide([1.0]).version == other.decide([1.0]).version == 1)
     late = Workspace(machine(workspace, "late"))  # it takes the join over, with none of the joiner's files
 
     def whole():
-        return [episode.rewards.tolist() for episode in rig.joined(late) if episode.complete]
+        return [episode.rewards.tolist() for episode in rig.joined(late) if episode.complete and episode.version == 2]
 
     rig.eventually(lambda: len(whole()) >= 20 and not workspace.store.names("open"))
-    assert whole() == [[0.25, 0.5]] * 20
+    assert {*map(tuple, whole())} == {(0.25, 0.5)}
 
 
 def test_actions_go_on_while_the_database_is_down_and_all_recovers(tmp_path, postgres, monkeypatch):
@@ -82,7 +85,7 @@ def test_actions_go_on_while_the_database_is_down_and_all_recovers(tmp_path, pos
                 assert reply.version == 2
         finally:
             postgres.start()
-        rig.eventually(lambda: client.decide([1.0]).version == 1)
+        rig.eventually(lambda: "returns_dropped" in rig.kinds(workspace))
         rig.eventually(lambda: not status(workspace)["troubles"])
         assert process.poll() is None
 

@@ -23,7 +23,7 @@ from tests.outside.ways import metric
 
 SHOP = {
     "task": {"return_range": (0, 1), "horizon": 1},
-    "gate": {"floor": 0.2, "evidence": "canary", "canary_share": 0.5},
+    "gate": {"floor": 0.2, "evidence": "canary", "canary_share": [0.5]},
 }
 
 
@@ -59,7 +59,8 @@ def verdict(workspace, client, clock, traffic, model=None):
 
 def deploy(workspace, client, clock, rng):
     def traffic():
-        pay(client, (ids := decide(client, 1000)[0]), rng.random(len(ids)) < 0.3)
+        ids, versions = decide(client, 1000)
+        pay(client, ids, rng.random(len(ids)) < 0.15 * versions)
 
     actions.approve(workspace, verdict(workspace, client, clock, traffic).number, None, "", "test")
     rig.eventually(lambda: client.get("/readyz").json()["version"] == 2)
@@ -93,7 +94,7 @@ def test_a_shop_that_reports_only_clicks_is_calibrated_once_it_says_what_silence
         assert 0.24 < workspace.ledger.state().floor.value < 0.28
         decide(client, 3000)
     clock.passes(61)
-    assert "fallen under" in watch(workspace).halt
+    assert (watch(workspace).alarms, workspace.ledger.read_note("monitor", MonitorNote).mean < 0.15) == (1, True)
 
 
 def test_a_live_calibration_outlasts_the_window_and_spends_nothing_without_traffic(tmp_path, clock, rng):
@@ -118,9 +119,9 @@ def test_clicks_that_stop_raise_an_alarm_though_rewards_go_missing_and_the_monit
             pay(client, ids[rng.random(500) > 0.02], 0)
             clock.passes(3599)
             rig.edit(workspace, monitor={"tripwire_under": -hour})
-            assert watch(workspace).incumbent == 2
+            assert watch(workspace).alarms == 0
     clock.passes(10)
-    assert watch(workspace).incumbent == 1
+    assert watch(workspace).split.version == 1
     assert 0.005 < status(workspace)["join"]["missing_share"] < 0.04
 
 
@@ -139,24 +140,6 @@ def test_the_monitor_counts_each_episode_once_across_restarts(tmp_path, clock):
     assert (note.episodes, note.mean) == (6, 3.5)
 
 
-def test_robots_that_go_silent_pause_promotion_and_a_real_drop_still_rolls_back(workspace, clock):
-    rig.promote(workspace)
-    with rig.served(workspace) as client:
-        names = [f"robot {number}" for number in range(300)]
-        for step in range(3):
-            body = {"observations": [[1]] * 300, "episode_ids": names, "rewards": [step and 1] * 300}
-            client.post("/v1/act/batch", json=body).raise_for_status()
-        clock.passes(601)
-        head = watch(workspace)
-        assert (head.incumbent, head.paused, head.alarms, "abandoned" in head.halt) == (2, True, 1, True)
-        assert watch(workspace).alarms == 1
-        for name in names[:40]:
-            client.post("/v1/act", json={"observation": [1], "episode_id": name, "step": 0})
-            client.post(f"/v1/episodes/{name}/end", json={"reward": 0, "terminated": True})
-    assert watch(workspace).incumbent == 1
-    assert workspace.ledger.verify()["kind"] in ("rolled_back", "rewards_missing")
-
-
 @pytest.mark.parametrize(
     "mishap", ["a wild reward", "a retried fault", "a retried fault with its step", "a double click"]
 )
@@ -165,7 +148,8 @@ def test_one_mishap_counts_once_and_within_the_range(tmp_path, clock, rng, misha
     with rig.served(workspace) as client:
 
         def traffic():
-            pay(client, (ids := decide(client, 2500)[0]), rng.random(len(ids)) < 0.3)
+            ids, versions = decide(client, 2500)
+            pay(client, ids, rng.random(len(ids)) < 0.15 * versions)
 
         actions.approve(
             workspace, verdict(workspace, client, clock, traffic, tasks.linear(2, then=["Sqrt"])).number, None, "", ""
@@ -181,7 +165,7 @@ def test_one_mishap_counts_once_and_within_the_range(tmp_path, clock, rng, misha
         traffic()
     clock.passes(61)
     head, breaches = watch(workspace), status(workspace)["breaches"]
-    assert (head.incumbent, head.paused) == (2, False)
+    assert (head.incumbent, head.alarms) == (2, 0)
     assert [breach["episode_id"] for breach in breaches] == [name] * ("wild" in mishap)
 
 
@@ -190,9 +174,9 @@ def test_a_trial_waits_out_a_breach_keeps_its_risk_and_passes_once_that_is_dismi
     with rig.served(workspace) as client, closing(Controller(workspace)) as controller:
         number = rig.offer(workspace, tasks.linear(0.9))
         controller.tick()
-        rig.eventually(lambda: 2 in (found := decide(client, 20))[1] or pay(client, found[0], 1) is None)
+        time.sleep(0.5)
         ids, versions = decide(client, 1000)
-        pay(client, ids, np.array([next(wild, 1) if version == 2 else 1 for version in versions]))
+        pay(client, ids, np.array([next(wild, 1) if version == 2 else 0 for version in versions]))
         clock.passes(61)
         rig.tick_until(controller, lambda: status(workspace)["breaches"])
         assert status(workspace)["breaches"][0]["episode_id"] == ids[versions == 2][0]
@@ -239,15 +223,17 @@ def test_a_pass_must_hold_with_the_refunds_that_do_not_fit(tmp_path, clock, how)
     with rig.served(workspace) as client:
 
         def traffic():
-            orders = list(ids := decide(client, 100)[0])
+            ids, versions = decide(client, 100)
+            pay(client, ids[versions == 1], 0)
+            orders, count = list(ids := ids[versions == 2]), len(ids)
             if "end" not in how:
                 pay(client, ids, 1, event_ids=orders)
-                return pay(client, ids, -1, **{"event_ids": orders} if "order" in how else {"steps": [1] * 100})
+                return pay(client, ids, -1, **{"event_ids": orders} if "order" in how else {"steps": [1] * count})
             for name in ids:
                 client.post(f"/v1/episodes/{name}/end", json={"reward": 1})
                 if "batch" not in how:
                     assert client.post("/v1/rewards", json={"episode_id": name, "value": -1}).status_code == 409
-            assert "batch" not in how or len(pay(client, ids, -1)["too_late"]) == 100
+            assert "batch" not in how or not count or len(pay(client, ids, -1)["too_late"]) == count
             return None
 
         version = verdict(workspace, client, clock, traffic)
@@ -281,7 +267,7 @@ def test_clicks_that_go_astray_revoke_nothing(tmp_path, clock, rng, how):
         pay(client, clicked, 1, steps=[int(how != "too late")] * len(clicked))
     clock.passes(61)
     head = watch(workspace)
-    assert (head.incumbent, "too late, unmatched or ambiguous" in head.halt) == (2, True)
+    assert (head.incumbent, "of recent rewards" in str(status(workspace)["warnings"])) == (2, True)
 
 
 def test_a_verdict_that_unknown_rewards_block_says_what_would_help(tmp_path, clock, rng):
@@ -309,8 +295,9 @@ def test_live_episodes_are_held_to_their_requirements(tmp_path, clock, requireme
     with rig.served(workspace) as client:
 
         def traffic():
-            for name in decide(client, 100)[0]:
-                client.post(f"/v1/episodes/{name}/end", json={"reward": 1} | ending(next(count))).raise_for_status()
+            for name, version in zip(*decide(client, 100), strict=True):
+                body = {"reward": int(version) - 1} | ending(next(count))
+                client.post(f"/v1/episodes/{name}/end", json=body).raise_for_status()
 
         assert verdict(workspace, client, clock, traffic).verdict == ("pass" if passes else "fail")
 

@@ -51,7 +51,7 @@ def test_the_defaults_are_the_safe_ones():
     settings = Settings()
     assert settings.promotion.approval == "operator"
     assert settings.policy.exploration == "none"
-    assert settings.source != "canary"
+    assert "canary" not in settings.stages
     assert settings.server.host == "127.0.0.1"
 
 

@@ -18,7 +18,9 @@ from spar.settings import Settings
 
 class World:
     def __init__(self, **gate):
-        self.settings = Settings.layered({"task": {"return_range": (0, 10)}, "gate": {"floor": 5} | gate})
+        self.settings = Settings.layered(
+            {"task": {"return_range": (0, 10)}, "gate": {"floor": 5, "evidence": "shadow"} | gate}
+        )
         self.state, self.trials, self.now = State(), {}, 0
         self.apply(workspaces.Created("w", "first", "test", 0))
         self.apply(floors.SettingsRead())
@@ -42,7 +44,8 @@ class World:
             "terms": self.settings.terms.model_dump(mode="json"),
             "floor": self.state.floor.value,
             "delta": risk.next_share(self.state.head, self.settings.gate),
-            "source": "shadow",
+            "source": self.settings.stages[len(self.state.version(number).passed or ())],
+            "comparison": {"against": self.state.incumbent.digest, "margin": 0.1, "bets": [(1, 1)]},
             "rule": "floor",
             "max_episodes": 100,
         }
@@ -179,8 +182,41 @@ def test_a_promotion_sends_the_others_back_to_screening(world):
     world.passed("a")
     world.begin(late := world.submit("b"))
     world.promoted("c")
-    world.judge(late)
+    with pytest.raises(Refused):
+        world.judge(late)
     assert world.stages() == ["retired", "screening", "screening", "deployed"]
+    assert [world.state.versions[number].verdict for number in (2, 3)] == [None, None]
+
+
+def test_each_stage_must_pass_and_spends_its_own_risk():
+    world = World(evidence=["shadow", "off_policy"])
+    number = world.passed("a")
+    assert world.stages()[-1] == "certifying"
+    with pytest.raises(Refused):
+        world.apply(promotion.Approve(number))
+    world.begin(number)
+    world.judge(number)
+    assert (world.stages()[-1], world.state.head.trials, world.state.versions[number].passed) == (
+        "awaiting_approval",
+        2,
+        (1,),
+    )
+
+
+def test_a_drop_revokes_nothing_until_the_fallback_has_won_its_split(world):
+    number = world.promoted("a")
+
+    def drop():
+        world.apply(alarms.Dropped(number, world.state.head.watched_since, "Low.", 1))
+        return world.state.head.split.number
+
+    world.apply(alarms.Kept(first := drop(), "No better."))
+    assert (world.stages(), world.state.head.split, world.state.head.paused) == (["retired", "deployed"], None, False)
+    second = drop()
+    with pytest.raises(Refused):
+        world.apply(alarms.Alarm(number, world.state.head.watched_since, "Late.", split=first))
+    world.apply(alarms.Alarm(number, world.state.head.watched_since, "Better.", split=second))
+    assert (world.stages(), world.state.head.split, world.state.head.alarms) == (["deployed", "revoked"], None, 2)
 
 
 def test_resubmitting_spends_new_risk_on_new_seeds(world):
@@ -196,7 +232,7 @@ def test_a_rising_floor_follows_the_bound_and_voids_the_waiting():
     world = World(rising_floor=True, epsilon=0.5)
     world.passed("a")
     world.promoted("b", bound=8)
-    assert (world.state.floor.value, world.stages()[1]) == (7.5, "stale")
+    assert (world.state.floor.value, world.stages()[1]) == (7.5, "screening")
     world.promoted("c", bound=7.6)
     assert world.state.floor.value == 7.5
 
@@ -211,7 +247,8 @@ def test_two_approvers_must_differ_and_an_approval_lapses_with_the_incumbent(wor
             world.apply(promotion.Approve(first, approver=approver))
     assert world.state.head.incumbent == 1
     world.apply(promotion.Approve(first, approver="other"))
-    world.apply(trials.Screened(second, first))
+    world.begin(second)
+    world.judge(second)
     world.apply(promotion.Approve(second, approver="other"))
     assert world.state.head.incumbent == first
 
@@ -279,7 +316,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(back=recent_versions(), verdict=st.sampled_from([None, "pass", "fail", "inconclusive"]))
     def evaluate(self, back, verdict):
         number = self.number(back)
-        self.attempt(trials.Screened(number, self.world.state.head.incumbent), lambda: self.world.begin(number))
+        self.attempt(lambda: self.world.begin(number))
         self.attempt(lambda: verdict and self.world.judge(number, verdict))
 
     @rule(back=recent_versions(), switch=st.sampled_from(["hard", "polyak"]), approver=st.sampled_from("xy"))
@@ -324,6 +361,7 @@ class AnyOrder(RuleBasedStateMachine):
             assert (trial.result.verdict, trial.claim.digest) == ("pass", state.versions[number].digest)
         if incumbent.number not in self.ever_deployed:
             assert not before.head.paused
+            assert incumbent.screened_against in (before.head.incumbent, incumbent.fallback)
             assert incumbent.lower_bound >= before.floor.value
             assert before.floor.setting == self.world.settings.gate.floor
         self.before = state
