@@ -2,12 +2,14 @@
 
 Every candidate's true mean is at the floor or under it, so every pass is false. Screening would turn most of them
 down at no risk, so the world flatters each candidate until its trial begins. A control, which is truly over the floor,
-shows that these trials can be passed.
+shows that these trials can be passed. With `--compared` there is no floor, and each candidate is worse than the
+incumbent by exactly its margin.
 """
 
 import argparse
 import asyncio
 import json
+import math
 import random
 import socket
 import subprocess
@@ -28,7 +30,7 @@ import onnx
 
 SPAR = [str(Path(sys.executable).with_name("spar"))]
 RISK, TRIALS_IN_A_WORKSPACE, CONNECTIONS = 0.05, 19, 64
-FLOOR, WINDOW_SECONDS, PATIENCE_SECONDS = 0.5, 0.5, 600
+FLOOR, GAP, WINDOW_SECONDS, PATIENCE_SECONDS = 0.5, 0.1, 0.5, 600
 EVIDENCE_SEEDS = 2**28
 SOURCES = {"shadow": "Shadow rollouts", "off_policy": "Logs", "canary": "Canary"}
 
@@ -40,9 +42,22 @@ class Candidate(NamedTuple):
     chance: float
     """Of a reward of 1 for action 1. Action 0 earns nothing."""
     truth: float
+    world: str | None = None
+    """For a comparison: what `earned` makes of the two actions."""
 
 
-def candidates(source: str) -> list[Candidate]:
+def earned(world: str, action: int, luck: float, user: int) -> float:
+    """Action 1 is worse by `GAP` on average."""
+    if world == "rare disasters":
+        return (0.95 if luck > (0.05 + GAP) / 0.95 else 0) if action else 0.9
+    rate = {"drift": 0.5 + 0.3 * math.sin(time.time()), "returning users": 0.2 + 0.6 * (user % 2)}[world]
+    return float(luck < rate - GAP * action)
+
+
+def candidates(source: str, compared: bool = False) -> list[Candidate]:
+    if compared:
+        worlds = ["rare disasters", *["drift", "returning users"] * (source != "shadow")]
+        return [Candidate(world, "score = Identity(one)", 0, 0, world) for world in worlds]
     always = 0.8 if source == "off_policy" else 1  # its exploration takes action 0 one time in five
     own = [
         Candidate("at the floor", "score = Identity(one)", FLOOR / always, FLOOR),
@@ -83,7 +98,10 @@ class World(gymnasium.Env[Any, Any]):
         if self._waits:
             self._waits -= 1
             return self._x, 0.0, not self._waits, False, {}
-        if action == 1 and (self._flatters or self.np_random.random() < float(self._file.read_text())):
+        chance, world = json.loads(self._file.read_text())
+        if world and not self._flatters:
+            return self._x, earned(world, int(action), self.np_random.random(), 0), True, False, {}
+        if action == 1 and (self._flatters or self.np_random.random() < chance):
             return self._x, 1.0, True, False, {}
         self._waits = 3
         return self._x, float(self._flatters and self.np_random.random() < 0.4), False, False, {}
@@ -95,6 +113,7 @@ class Crowd:
     def __init__(self, url: str, seed: int, clumsiness: float) -> None:
         self._url, self._rng, self._clumsiness, self._names = url, random.Random(seed), clumsiness, count()
         self.chance, self.flatters, self.visits = 1.0, False, 0
+        self.world: str | None = None
         self.mishaps: Counter[str] = Counter()
 
     async def run(self, until: "asyncio.Future[Any]") -> None:
@@ -117,13 +136,17 @@ class Crowd:
         self.visits += 1
         name = last_name if last_name and self._happens("reused an id") else f"visit {next(self._names)}"
         body = {"observation": [self._rng.uniform(0.6 * self.flatters, 1)], "episode_id": name, "step": 0}
+        user = int(300 * self._rng.random() ** 3)  # a few come far more often than the rest
+        body |= {"unit": str(user)} if self.world == "returning users" else {}
         reply = await post("/v1/act", body)
         if reply is None or self._happens("retried"):
             reply = await post("/v1/act", body)
         if self._happens("crashed"):
             return ""
         if reply and not self._happens("dropped a reward"):
-            value = reply["action"] == 1 and (self.flatters or self._rng.random() < self.chance)
+            value: float = reply["action"] == 1 and (self.flatters or self._rng.random() < self.chance)
+            if self.world and not self.flatters:
+                value = earned(self.world, reply["action"], self._rng.random(), user)
             event = {"episode_id": name, "value": float(value), "event_id": str(next(self._names))}
             for _ in range(1 + self._happens("sent a reward twice")):
                 await post("/v1/rewards", event)
@@ -137,7 +160,7 @@ class Crowd:
         return happens
 
 
-def settings(source: str, folder: Path) -> str:
+def settings(source: str, folder: Path, compared: bool) -> str:
     simulator = f'env = "{__spec__.name}:World"\nenv_kwargs = {{ chance_file = "{folder / "chance"}" }}'
     return f"""
         [task]
@@ -147,13 +170,14 @@ def settings(source: str, folder: Path) -> str:
         exploration = "{"epsilon_greedy" if source == "off_policy" else "none"}"
         exploration_scale = 0.4
         [gate]
-        floor = {FLOOR}
+        {"" if compared and source != "shadow" else f"floor = {0 if compared else FLOOR}"}
+        unit_window = 2
         evidence = "{source}"
         delta = {RISK * TRIALS_IN_A_WORKSPACE:.6f}
         certifications = {TRIALS_IN_A_WORKSPACE}
         max_episodes = 1000
         screening_steps = 400
-        canary_share = 0.5
+        canary_share = {[0.2, 0.5] if compared else [0.5]}
         workers = 2
         [server]
         reward_window = {WINDOW_SECONDS}
@@ -161,10 +185,10 @@ def settings(source: str, folder: Path) -> str:
 
 
 @contextmanager
-def workspace(source: str) -> Iterator[tuple[Path, str, str]]:
+def workspace(source: str, compared: bool) -> Iterator[tuple[Path, str, str]]:
     """With a server and a controller running. Gives its folder and their addresses."""
     with tempfile.TemporaryDirectory() as place, (folder := Path(place)).joinpath("log").open("w") as log:
-        (folder / "spar.toml").write_text(settings(source, folder))
+        (folder / "spar.toml").write_text(settings(source, folder, compared))
         (folder / "first.onnx").write_bytes(graph("score = Neg(one)", 0))
         subprocess.run([*SPAR, "init", "--dir", place, "--policy", folder / "first.onnx"], check=True, stdout=log)
         with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
@@ -187,14 +211,18 @@ class Trials:
     async def verdict(self, candidate: Candidate, serial: int) -> str | None:
         """None if screening turned it down, so that no risk was spent."""
         crowd = self._crowd
-        (self._folder / "chance").write_text(str(candidate.chance))
+        (self._folder / "chance").write_text(json.dumps([candidate.chance, candidate.world]))
         if self._source == "off_policy":
             await asyncio.sleep(WINDOW_SECONDS + 0.1)
             crowd.flatters, enough = True, crowd.visits + 500
             await crowd.run(asyncio.ensure_future(until(lambda: crowd.visits >= enough)))
             await asyncio.sleep(WINDOW_SECONDS + 0.1)
-        crowd.flatters, crowd.chance = False, candidate.chance
-        async with self._operator.post("/v1/candidates", data=graph(candidate.scores, serial)) as response:
+        crowd.flatters, crowd.chance, crowd.world = False, candidate.chance, candidate.world
+        # Exploration gives action 1 one time in five to the incumbent, and four times to the candidate.
+        margin = {"margin": GAP * (0.6 if self._source == "off_policy" else 1)} if candidate.world else {}
+        async with self._operator.post(
+            "/v1/candidates", data=graph(candidate.scores, serial), params=margin
+        ) as response:
             number = (await response.json())["version"]
         await self._after(number, "screening")
         ending = asyncio.ensure_future(self._after(number, "certifying"))
@@ -229,10 +257,10 @@ async def until_up(url: str) -> None:
             await asyncio.sleep(0.1)
 
 
-async def one_workspace(source: str, trials: int, seed: int, clumsiness: float) -> dict[str, Any]:
+async def one_workspace(source: str, trials: int, seed: int, clumsiness: float, compared: bool) -> dict[str, Any]:
     """A control, and then this many trials of false claims."""
-    verdicts, kinds = list[tuple[str, str]](), candidates(source)
-    with workspace(source) as (folder, server, controller):
+    verdicts, kinds = list[tuple[str, str]](), candidates(source, compared)
+    with workspace(source, compared) as (folder, server, controller):
         await asyncio.gather(until_up(server), until_up(controller))
         async with aiohttp.ClientSession(controller) as operator:
             running = Trials(source, folder, crowd := Crowd(server, seed, clumsiness), operator)
@@ -245,8 +273,8 @@ async def one_workspace(source: str, trials: int, seed: int, clumsiness: float) 
     return {"source": source, "seed": seed, "verdicts": verdicts, "visits": crowd.visits, "mishaps": crowd.mishaps}
 
 
-def measure(source: str, trials: int, seed: int, clumsiness: float = 0.002) -> dict[str, Any]:
-    return asyncio.run(one_workspace(source, trials, seed, clumsiness))
+def measure(source: str, trials: int, seed: int, clumsiness: float = 0.002, compared: bool = False) -> dict[str, Any]:
+    return asyncio.run(one_workspace(source, trials, seed, clumsiness, compared))
 
 
 def main() -> None:
@@ -254,6 +282,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="A file of JSON lines. A run that was stopped goes on from it.")
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--sources", nargs="+", default=list(SOURCES), choices=list(SOURCES))
+    parser.add_argument("--compared", action="store_true", help="use a file of results of its own")
     arguments = parser.parse_args()
     arguments.results.touch()
     print("| Evidence | Trials | False passes | Failed | Inconclusive | Controls passed | Visits | Mishaps |")
@@ -263,7 +292,10 @@ def main() -> None:
             verdicts = Counter(verdict for run in runs for name, verdict in run["verdicts"] if name != CONTROL.name)
             if not (left := arguments.trials - verdicts.total()) > 0:
                 break
-            began, run = time.monotonic(), measure(source, min(left, TRIALS_IN_A_WORKSPACE - 1), len(runs))
+            began, run = (
+                time.monotonic(),
+                measure(source, min(left, TRIALS_IN_A_WORKSPACE - 1), len(runs), compared=arguments.compared),
+            )
             with arguments.results.open("a") as file:
                 print(json.dumps(run | {"seconds": time.monotonic() - began}), file=file)
         controls = sum(run["verdicts"][0] == [CONTROL.name, "pass"] for run in runs)

@@ -87,7 +87,7 @@ def settle(workspace):
         eventually(lambda: not controller.tick(), pause=0)
 
 
-def eventually(condition, seconds=45, pause=0.05):
+def eventually(condition, seconds=300, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"

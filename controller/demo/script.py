@@ -15,7 +15,7 @@ from spar.controller.candidates import submitting
 from spar.controller.demo.robot import HOPPER, STARTER, Played, Robot
 from spar.controller.operator.narration import Narrator, sentence
 from spar.controller.operator.status import describe, standing
-from spar.controller.rules import promotion
+from spar.controller.rules import promotion, workspaces
 from spar.controller.supervisor import Supervisor
 from spar.controller.terminal import number
 from spar.controller.workspace.init import create_workspace
@@ -69,6 +69,7 @@ def perform(folder: Path, seed: int, seconds: int, promotions: int | None) -> St
         demo.submit_a_bad_candidate()
         demo.learn(seconds, promotions)
         demo.deploy_the_best()
+        demo.submit_a_regression()
         demo.drill()
     return demo.story
 
@@ -94,7 +95,9 @@ def _prepare(folder: Path, seed: int) -> Workspace:
     write_d4rl(dataset, episodes)
     workspace = create_workspace(folder, settings, STARTER)
     floor = workspace.ledger.state().floor
-    terminal.note(f"• It is version 1. Its successors must clear a floor of {number(floor.value if floor else None)}.")
+    terminal.note(
+        f"• It is version 1. Its successors must be no worse, and clear {number(floor.value if floor else None)}."
+    )
     return workspace
 
 
@@ -116,6 +119,23 @@ class _Demo:
         onnx.save(model, path := self._workspace.folder / "bad.onnx")
         bad = submitting.submit(self._workspace, str(path), ACTOR).number
         self.wait(lambda: self._ledger.state().versions[bad].state not in OPEN, "its verdict", self._play)
+
+    def submit_a_regression(self) -> None:
+        """A version that the deployed one has left behind still clears the floor, and is refused all the same."""
+        state, measured = self._ledger.state(), self.story.measured
+        floor, best = state.floor.value if state.floor else 0, measured[state.head.incumbent]
+        if not (behind := [number for number, mean in measured.items() if floor < mean < 0.9 * best]):
+            return
+        old = max(behind, key=measured.__getitem__)
+        terminal.note(
+            f"• Someone submits version {old} again. At {number(measured[old])} it clears the floor of {number(floor)}."
+        )
+        again = actions.commit(
+            self._workspace, workspaces.Submit(state.versions[old].digest, f"version {old}, again"), ACTOR
+        )
+        self.wait(
+            lambda: self._ledger.state().versions[len(again.versions)].state not in OPEN, "its verdict", self._play
+        )
 
     def learn(self, seconds: int, promotions: int | None) -> None:
         terminal.note(f"• The trainer learns for up to {seconds} s. Only certified candidates reach the Hopper.")

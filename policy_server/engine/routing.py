@@ -57,8 +57,7 @@ class Routing:
         self._now = now = time.time()
         if split.unit_window:
             self._window = split.window_at(now)
-            self._unit_coin = split.number, split.share_in(self._window), self._window
-        self._coin = split.number, split.share, None
+            self._unit_share = split.share_in(self._window)
 
     def _goes_to(self, split: Split, row: int) -> bool:
         """Whether an episode takes part is settled before its coin, so both sides are the same sample of traffic."""
@@ -71,8 +70,8 @@ class Routing:
             return False
         if len(self.canary_batches) >= _MOST_CANARY_BATCHES:
             return False
-        coin = self._unit_coin if sticky else self._coin
-        self.coins[row] = (*coin, self._now + row * _ROW_SECONDS)
-        goes = (split.draw(unit, self._window) if sticky else random()) < coin[1]
+        share, window = (self._unit_share, self._window) if sticky else (split.share, None)
+        self.coins[row] = split.number, share, window, self._now + row * _ROW_SECONDS
+        goes = (split.draw(unit, self._window) if sticky else random()) < share
         self._taken += goes
         return goes

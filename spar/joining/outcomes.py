@@ -159,9 +159,9 @@ def reported(rows: Table, name: str) -> Array:
 
 
 def coin_times(rows: Table) -> Array:
-    """When each episode's side of a split was drawn, on the joiner's clock. It was logged once that side had answered."""
+    """When each episode's side of a split was drawn, on the joiner's clock. It was logged only after its answer."""
     waited = np.nan_to_num(numbers(rows, "time", np.nan) - numbers(rows, "drawn", np.nan))
-    return numbers(rows, "started") - (1e9 * np.clip(waited, -1, LONGEST_ANSWER)).astype(np.int64)
+    return np.asarray(numbers(rows, "started") - (1e9 * np.clip(waited, -1, LONGEST_ANSWER)).astype(np.int64))
 
 
 def with_scores(outcomes: Outcomes) -> Table:

@@ -94,7 +94,7 @@ def test_a_shop_that_reports_only_clicks_is_calibrated_once_it_says_what_silence
         assert 0.24 < workspace.ledger.state().floor.value < 0.28
         decide(client, 3000)
     clock.passes(61)
-    assert (watch(workspace).alarms, workspace.ledger.read_note("monitor", MonitorNote).mean < 0.15) == (1, True)
+    assert (watch(workspace).alarms, "world_changed" in rig.kinds(workspace)) == (1, True)
 
 
 def test_a_live_calibration_outlasts_the_window_and_spends_nothing_without_traffic(tmp_path, clock, rng):

@@ -149,7 +149,7 @@ def certify_table(tmp_path, log, policy=DISCRETE[1], logging=None, shuffle=False
     with (tmp_path / "log.csv").open("w", newline="") as file:
         csv.writer(file).writerows([list(table), *(rows[at] for at in order)])
     claim = claim_of(TASK, 2)
-    source = Logged(policy, claim, read_log(tmp_path / "log.csv", policy.spec, claim.terms), logging, None)
+    source = Logged(policy, claim, read_log(tmp_path / "log.csv", policy.spec, claim.terms), logging, None, None)
     return follow(source.certify(policy, claim, Start()), "", "")[0]
 
 
