@@ -17,6 +17,7 @@ from benchmarks import table
 from benchmarks.steering import linear_policy
 from spar.arrays import Array
 from spar.certification.comparing import Asked, paired
+from spar.certification.drawing import draw
 from spar.certification.evidence.split_design import design_for, predictor
 from spar.certification.judge import Judge
 from spar.certification.off_policy import Evaluator, Log
@@ -51,8 +52,15 @@ def claim_of(task: Task, source: str, delta: float, budget: int) -> Claim:
 
 
 def decided(claim: Claim, batches: Batches) -> tuple[Verdict, int]:
-    """It never gives up early, which could only take passes away."""
+    """Only under a workspace's rules does it give up early, which can only take passes away."""
     judge = Judge(claim)
+    if claim.comparison and claim.comparison.no_slide:
+        drawing = draw(judge, (part for own in batches for part in np.array_split(own, 4)), lambda *_: None)
+        try:
+            while True:
+                next(drawing)
+        except StopIteration as end:
+            return end.value.verdict, judge.episodes
     for batch in batches:
         judge.add(batch)
         if judge.decision:

@@ -18,7 +18,7 @@ from spar.certification.outcomes import (
     outcome_type,
     with_columns,
 )
-from spar.certification.stats.arms import Balance
+from spar.certification.stats.arms import Balance, Costs
 from spar.certification.stats.checks import LIFT, MEAN, bound_on_the_mean, checks_of, mean_check
 from spar.certification.stats.lifts import estimate
 from spar.claims import Certificate, Claim, Verdict
@@ -43,6 +43,7 @@ class Judge:
         self._batches = [np.zeros(0, outcome_type(claim.terms.requirements, claim.comparison is not None))]
         self._met = np.zeros(len(self.checks), bool)
         self._balance, self._gain, self._void = Balance(), 0.0, False
+        self._costs, self._costlier = Costs(), False
 
     @property
     def evidence(self) -> Array:
@@ -51,7 +52,7 @@ class Judge:
     @property
     def has_passed(self) -> bool:
         """Whether all holds now. The judge may still draw episodes to reach the claim's target."""
-        return bool(self._met.all()) and not self.early and not self._slides(self._gain)
+        return bool(self._met.all()) and not self.early and not self._slides(self._gain) and not self._costlier
 
     def add(self, outcomes: Array) -> Array:
         """Adds outcomes until the verdict is known, and returns the outcomes that were used."""
@@ -111,7 +112,11 @@ class Judge:
         early, played = flag(outcomes, "early"), self.played + np.cumsum(candidates_own(outcomes))
         terms = outcomes["lift"] * outcomes["stake"] if claim.comparison else np.zeros(len(outcomes))
         gains = np.cumsum(np.append(self._gain, terms))[1:]
-        passes = met.all(axis=0) & ~early & ~self._slides(gains)
+        costlier = np.zeros(len(outcomes), bool)
+        if claim.split and claim.comparison:
+            sides = ~flag(outcomes, "in_control"), flag(outcomes, "unit_total")
+            costlier = self._costs.higher(outcomes["low"], *sides, claim.comparison.margin)
+        passes = met.all(axis=0) & ~early & ~self._slides(gains) & ~costlier
         if self._target:
             passes &= self._target.add(outcomes) | (rows >= claim.patience)
         stops: list[tuple[int, Verdict, str]] = [
@@ -126,7 +131,7 @@ class Judge:
         spent = ((played >= (claim.max_episodes or np.inf)) & ~early) | (bool(claim.split) & (rows >= MOST_SPLIT_ROWS))
         last = min([len(outcomes) - 1, *np.flatnonzero(spent)[:1].tolist(), *(stop[0] for stop in stops)])
         self.episodes, self.played, self.early = int(rows[last]), int(played[last]), bool(early[last])
-        self._met, self._gain = met[:, last], float(gains[last])
+        self._met, self._gain, self._costlier = met[:, last], float(gains[last]), bool(costlier[last])
         if stops and min(stops)[0] == last:
             self.decision = min(stops)[1:]
         elif spent[last]:
@@ -148,11 +153,14 @@ class Judge:
         if claim.floor is not None:
             goals.append("that of the incumbent" if claim.rule == "recovery" else "the floor")
         more = ", and every requirement is met" if len(self.checks) > len(goals) else ""
-        return "pass", f"The mean return is at or above {' and '.join(goals)}{more}."
+        what = "total return of a unit" if claim.split and claim.split.per_unit else "return"
+        return "pass", f"The mean {what} is at or above {' and '.join(goals)}{more}."
 
     def _out_of_evidence(self, why: str) -> tuple[Verdict, str]:
         if self.has_passed:
             return self._passing()
+        if self._met.all() and self._costlier:
+            return "inconclusive", f"{why}. Its units cost no more in total, but each of their episodes does."
         if self._met.all():
             return "inconclusive", f"{why} {'before its least duration' if self.early else 'with its lift under zero'}."
         return "inconclusive", f"{why} before it settled the {self.checks[int(self._met.argmin())].name}."

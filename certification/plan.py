@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spar.arrays import Array
-from spar.certification.outcomes import candidates_own, effective_sample_size
+from spar.certification.outcomes import candidates_own, effective_sample_size, flag
 from spar.certification.stats.projection import chance_to_pass, episodes_to_pass, resampled_episodes_to_pass
 from spar.claims import Claim
 from spar.record import Record
@@ -69,7 +69,7 @@ def plan(pilot: Pilot) -> Plan:
         floor=claim.floor,
         margin=claim.comparison.margin if claim.comparison else None,
         delta=claim.delta,
-        pilot_episodes=len(outcomes),
+        pilot_episodes=int((~flag(outcomes, "unit_total")).sum()),
         pilot_mean=float(own["low"].mean()) if len(own) else 0,
         effective_sample_size=effective_sample_size(outcomes),
         obstacle=pilot.obstacle,

@@ -22,21 +22,16 @@ def enrolled_type(requirements: Requirements) -> np.dtype[Any]:
     return np.dtype([("outcome", outcome_type(requirements)), *own.items()])
 
 
-def unit_limits(task: Task, episodes: int) -> tuple[float, float, float]:
-    """The least and the most of a unit's total, and what stands for each episode that it did not have.
-
-    That is zero, unless no return is above zero: then a unit must not gain by having fewer.
-    """
+def unit_limits(task: Task, episodes: int) -> tuple[float, float]:
+    """The least and the most of a unit's total over one to this many episodes."""
     low, high = task.declared_range
-    absent = low if high <= 0 else 0
-    return low + (episodes - 1) * min(low, absent), high + (episodes - 1) * max(high, absent), absent
+    return min(low, episodes * low), max(high, episodes * high)
 
 
-def unit_totals(returns: Array, units: Array, task: Task, most: int) -> Array:
+def unit_totals(returns: Array, units: Array, most: int) -> Array:
     """Each unit's total over its first `most` episodes."""
     _, owners = np.unique(units, return_inverse=True)
-    _, _, absent = unit_limits(task, most)
-    return np.bincount(owners, (returns - absent) * (places_among(owners) < most)) + most * absent
+    return np.bincount(owners, returns * (places_among(owners) < most))
 
 
 def places_among(owners: Array) -> Array:
@@ -61,9 +56,7 @@ class _Arms:
         assert claim.split
         design, task, self._held = claim.split, claim.terms.task, claim.terms.requirements.held_metrics
         if of_units:
-            self.centred = [
-                Centred(unit_limits(task, design.unit_episodes)[:2], design.unit_centre, design.centre_weight)
-            ]
+            self.centred = [Centred(unit_limits(task, design.unit_episodes), design.unit_centre, design.centre_weight)]
         else:
             self.centred = [Centred(task.declared_range, design.centre, design.centre_weight, design.predicted)]
         widths = [float(np.ptp(metric.range or (0, 1))) for metric in self._held.values()]
@@ -143,7 +136,7 @@ class SplitRows:
         return rows
 
     def close(self, window: int, early: bool = False) -> Array:
-        rows = self._unit_rows(self.windows.pop(window).units(), self._units, self._design.unit_episodes)
+        rows = self._unit_rows(self.windows.pop(window).units(), self._units)
         rows["early"], rows["early"][-1] = True, early  # a window counts whole
         return rows
 
@@ -154,22 +147,19 @@ class SplitRows:
             return False
         units = np.concatenate([window.units() for window in self.windows.values()])
         most = int(units["count"].max())
-        so_far = self._design.replace(unit_episodes=most, unit_centre=self._totals(units, most).mean())
-        rows = self._unit_rows(units, _Arms(self._claim.replace(split=so_far), of_units=True), most)
+        so_far = self._design.replace(unit_episodes=most, unit_centre=units["sums"][:, 0].mean())
+        rows = self._unit_rows(units, _Arms(self._claim.replace(split=so_far), of_units=True))
         values = values_against(
             self._claim.comparison.margin * most / self._design.unit_episodes, -rows["lift"], rows["counter_stake"]
         )
         test = lift_test(ANY_SIZE, opposite_risk(self._claim) / 5)  # it is asked again and again
         return any(test.add(part).any() for part in np.array_split(values, len(values) // 2**15 + 1))
 
-    def _totals(self, units: Array, most: int) -> Array:
-        return np.asarray(units["sums"][:, 0] + (most - units["count"]) * unit_limits(self._claim.terms.task, most)[2])
-
-    def _unit_rows(self, units: Array, arms: _Arms, most: int) -> Array:
+    def _unit_rows(self, units: Array, arms: _Arms) -> Array:
         """A held metric's value is its mean over the unit's episodes."""
         limits = self._claim.terms.task.declared_range
         unknown = [np.full(len(units), np.nan)] * len(self._requirements.limited_metrics)
         rows = for_comparison(of_returns(np.full(len(units), float(limits[0])), limits, unknown), self._requirements)
         rows["unit_total"], rows["steps"] = 1, units["count"]
-        values = np.column_stack([self._totals(units, most), units["sums"][:, 1:] / units["count"][:, None]])
+        values = np.column_stack([units["sums"][:, 0], units["sums"][:, 1:] / units["count"][:, None]])
         return arms.fill(rows, values, units["chosen"], units["share"])

@@ -59,6 +59,13 @@ class Controller:
             if state.revision == before:
                 return self._refuse_all(state)
         state = self._reinstate(state)
+        for version in state.candidates:
+            if (
+                version.state is Stage.CERTIFYING
+                and version.split
+                and version.split.share > self._workspace.settings.gate.shares[-1]
+            ):
+                state = commit(self._workspace, trials.Climb(version.number, version.split.share))
         return self._promote(state) or self._evaluate(state)
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from benchmarks import table
@@ -18,6 +18,7 @@ from benchmarks.serving.load import LOAD_CORE, Post, load, status_of, until_idle
 from benchmarks.ungated import deploy_unexamined
 from spar import Client
 from spar.controller import actions
+from spar.controller.loop import Controller
 from spar.controller.rules import workspaces
 from spar.controller.terminal import say
 from spar.policy.loading import make_policy
@@ -103,6 +104,23 @@ def telemetry(folder: Path, arguments: argparse.Namespace) -> None:
         race(entrants, arguments.seconds, arguments.rounds)
 
 
+def split(folder: Path, arguments: argparse.Namespace) -> None:
+    """Each episode has a unit of its own. No controller runs, so the canary keeps its share."""
+    post = as_json("/v1/act", observation=OBSERVATION, episode_id="EPISODE", unit="EPISODE", reward=1)
+    with ExitStack() as stack:
+        entrants = {"no split": (stack.enter_context(who.spar(workspace_of(folder / "0", perceptron()))).port, post)}
+        for share in (0.05, 0.5):
+            gate = {"evidence": "canary", "canary_share": [share], "max_episodes": 10**8}
+            workspace = workspace_of(folder / str(share), perceptron(), task={"return_range": (0, 100)}, gate=gate)
+            digest = workspace.policies.put(make_policy(perceptron(seed=1), PolicySettings()))
+            actions.commit(workspace, workspaces.Submit(digest, "benchmark"))
+            with closing(Controller(workspace)) as controller:
+                while workspace.ledger.state().versions[2].split is None:
+                    controller.tick()
+            entrants[f"a canary at {share:.0%}"] = stack.enter_context(who.spar(workspace)).port, post
+        race(entrants, arguments.seconds, arguments.rounds)
+
+
 def promote(workspace: Workspace, digest: str) -> None:
     actions.commit(workspace, workspaces.Submit(digest, "benchmark"))
     workspace.ledger.apply(deploy_unexamined, "benchmark")
@@ -165,6 +183,7 @@ def rollback_seconds(workspace: Workspace, digest: str, clients: list[Client]) -
 
 def main() -> None:
     parts = {"peers": beside_peers, "policies": other_policies, "switches": switches, "telemetry": telemetry}
+    parts["split"] = split
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--mlserver", type=Path, help="the program, in an environment that has onnxruntime too")

@@ -68,10 +68,10 @@ def infer_image() -> Post:
     return Post("/v2/models/policy/infer", head + image, {"Inference-Header-Content-Length": str(len(head))})
 
 
-def workspace_of(folder: Path, graph: bytes, exploration: str = "none") -> Workspace:
+def workspace_of(folder: Path, graph: bytes, exploration: str = "none", **sections: object) -> Workspace:
     folder.mkdir()
     (first := folder / "first.onnx").write_bytes(graph)
-    return create_workspace(folder, Settings.layered({"policy": {"exploration": exploration}}), first)
+    return create_workspace(folder, Settings.layered({"policy": {"exploration": exploration}}, sections), first)
 
 
 def spar(workspace: Workspace, environment: dict[str, str] | None = None, counting: bool = True) -> Running:

@@ -122,12 +122,13 @@ class Canary(Live):
         return _by_window(_by_coin(self._in_order(began - grace, kind, wanted, enrolled)), claim, began, grace)
 
     def _followed(self, batches: Batches, judge: Judge, start: Start) -> Batches:
-        shares, reached = judge.claim.split.shares if judge.claim.split else (), 0
+        shares, reached, played = judge.claim.split.shares if judge.claim.split else (), 0, 0
         with closing(batches):
             for batch in batches:
-                earned = min(int(judge.checks[0].test.lead / _CLIMB), judge.played // _FEWEST_TO_CLIMB, len(shares) - 1)
-                if earned > reached:
-                    start.climb(shares[reached := earned])
+                earned = min(int(judge.checks[0].test.lead / _CLIMB), len(shares) - 1)
+                if earned > reached and judge.played >= played + _FEWEST_TO_CLIMB:
+                    start.climb(shares[reached := reached + 1])
+                    played = judge.played
                 yield batch
 
     def _pilot_on(self, rows: Table, policy: Policy, incumbent: Policy, claim: Claim, asked: Asked) -> Pilot:

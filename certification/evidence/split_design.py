@@ -36,7 +36,7 @@ def design_for(claim: Claim, asked: Asked, rows: Table, outcomes: Array, gate: G
         counts = np.unique(units, return_counts=True)[1]
         # Heavy users should weigh what they do. But a robot must not gain by falling sooner, and so more often.
         most = gate.unit_episodes or max(int(np.quantile(counts, 0.99 if task.horizon == 1 else 0.1)), 1)
-        totals = unit_totals(returns, units, task, most)
+        totals = unit_totals(returns, units, most)
         design = design.replace(per_unit=True, unit_episodes=most, unit_centre=float(totals.mean()))
         baseline, residuals = baseline * float(np.minimum(counts, most).mean()), totals - totals.mean()
     elif len(rows) >= FEWEST_LOGGED_EPISODES and 0 < _first_observations(rows).shape[1] <= _WIDEST_OBSERVATION:

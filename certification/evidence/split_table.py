@@ -34,10 +34,17 @@ class SplitTable(Returns):
         returns, control, by_unit = episodes["outcome"]["low"], ~episodes["chosen"], "unit" in table.columns
         design, values = SplitDesign(centre=sum(task.declared_range) / 2), returns
         baseline = baseline_of(episodes["outcome"][control], task.declared_range)
+        self._hint = None
         if by_unit:
-            most = most or int(np.bincount(episodes["unit"]).max())
-            values = unit_totals(returns, episodes["unit"], task, most)
-            totals = unit_totals(returns[control], episodes["unit"][control], task, most)
+            counts = np.bincount(episodes["unit"])[1:]
+            most, usual = most or int(counts.max()), int(np.quantile(counts, 0.99))
+            if most > 2 * usual:
+                self._hint = (
+                    f"A few heavy units widen the range of totals. With --unit-episodes {usual}, which 99% of units "
+                    "stay within, a verdict takes fewer."
+                )
+            values = unit_totals(returns, episodes["unit"], most)
+            totals = unit_totals(returns[control], episodes["unit"][control], most)
             baseline = abs(float(totals.mean())) if len(totals) else 0
             design = design.replace(per_unit=True, unit_episodes=most, unit_centre=design.centre)
         pilot = values[: _pilot_rows(values)]
@@ -62,10 +69,13 @@ class SplitTable(Returns):
         super().__init__(rows)
 
     def pilot(self, policy: Policy | None, claim: Claim, incumbent: Policy | None, asked: Asked | None) -> Pilot:
-        return Pilot(self._claim, self._outcomes)
+        return Pilot(self._claim, self._outcomes, None, self._hint)
 
     def certify(self, policy: Policy | None, claim: Claim, start: Start) -> Certifying:
-        return Returns(self._outcomes).certify(policy, self._claim, start)
+        certificate, evidence = yield from Returns(self._outcomes).certify(policy, self._claim, start)
+        if certificate.verdict == "inconclusive" and self._hint:
+            certificate = certificate.replace(reason=f"{certificate.reason} {self._hint}")
+        return certificate, evidence
 
 
 def _episodes(table: Table, claim: Claim) -> Array:

@@ -38,7 +38,7 @@ class LocalWorker:
             self._connection.send_bytes(json.dumps(request | {"folder": str(self._folder)}).encode())
 
     def wait_until_ready(self) -> None:
-        self._connection.poll(_START_SECONDS)
+        self._connection.poll(self._timeout - self._episode_seconds)  # no time at all, once it has been heard
 
     def answer(self, job: int) -> Iterator[Message | None]:
         """Yields None while the worker is busy, and then its reply to the oldest unanswered request."""

@@ -75,3 +75,20 @@ class Balance:
             f"The arms do not fit their shares: the candidate got {self._chosen:,.0f}, where about "
             f"{self._expected:,.0f} were due. Are one side's episodes being lost, or retried until they get the other?"
         )
+
+
+class Costs:
+    """Where returns are costs, a unit's total also gains if the unit has fewer episodes, as under a slower policy."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros(5)
+
+    def higher(self, returns: Array, chosen: Array, totals: Array, margin: float) -> Array:
+        """Where the candidate's episodes so far cost more, by the margin. `totals` marks the rows that are units."""
+        ours, theirs = chosen & ~totals, ~chosen & ~totals
+        paths = self._sums + np.cumsum(
+            np.column_stack([ours, theirs, ours * returns, theirs * returns, totals]), axis=0
+        )
+        self._sums, counts = paths[-1], np.maximum(paths[:, :2], 1)
+        own, other = (paths[:, 2:4] / counts).T
+        return np.asarray((paths[:, 4] > 0) & (other < 0) & (own < other - margin * paths[:, 4] / counts.sum(axis=1)))

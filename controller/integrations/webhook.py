@@ -38,7 +38,7 @@ def start(workspace: Workspace) -> Callable[[], None] | None:
             if kind := _kind(event, workspace):
                 facts = {name: value for name, value in event.items() if name in _FIELDS}
                 for row in (row for row in written(event) if row.number == event["version"]):
-                    facts |= row.model_dump(include={"lift", "lift_lower_bound", "margin"})
+                    facts |= row.model_dump(include={"lift", "lift_lower_bound", "margin", "per_unit"})
                 body = json.dumps({"type": kind, "workspace": identity} | facts)
                 now = int(time.time())
                 signature = hmac.new(secret.get_secret_value().encode(), f"{now}.{body}".encode(), "sha256")

@@ -25,7 +25,7 @@ class Sums(BaseModel):
 
     def add(self, values: Array) -> None:
         self.count, self.total = self.count + len(values), self.total + float(values.sum())
-        self.squares += float(values @ values)
+        self.squares += float(np.square(values).sum())  # BLAS would wake threads that then spin
 
     @property
     def mean(self) -> float:

@@ -52,6 +52,7 @@ class Monitor:
         if place.contest and contest:
             responses.settle(workspace, state, place.contest, contest)
         responses.look_for_a_slide(workspace, state, place)
+        responses.look_after_a_collapse(workspace, state, place)
         self._breaches.advance()
         responses.alert(workspace, state, place, self._joined.checkpoint.health.totals.get("too_late", 0))
         self._note(watch)
@@ -63,6 +64,7 @@ class Monitor:
             self._turn_to(state)
             place.watched, place.since = watched, self._joined.clock.at_wall(watched[1]) if watched[1] else 0
         elif place.contest and not head.split:  # the fallback was no better, so the world has changed
+            place.seen.collapse = _collapse(place.contest, place.seen)
             place.seen.memory, place.best = place.seen.memory.lowered(), None
         if (
             key := (head.incumbent, head.floor_id, None if state.incumbent.trial else head.trials)
@@ -188,3 +190,9 @@ class Monitor:
         )
         self._workspace.ledger.set_notes({PLACE_TOPIC: place, MONITOR_TOPIC: note})
         self._noted = place.model_copy(deep=True)
+
+
+def _collapse(contest: Contest, seen: Seen) -> tuple[int, float, float] | None:
+    level = seen.collapse[1] if seen.collapse else seen.memory.level.value
+    mean = max(total / max(count, 1) for total, count in zip(contest.totals, contest.counts, strict=True))
+    return (contest.fallback, level, mean) if level is not None and mean < level - 0.75 * abs(level) else None

@@ -16,6 +16,8 @@ class Seen(BaseModel):
     chart: Chart = Chart()
     episodes: int = 0
     unknown: int = 0
+    collapse: tuple[int, float, float] | None = None
+    """After a split in which neither side earned much: the fallback, the level before, and the better side's mean."""
     unknown_alerted: int = 0
     alerted_at: float = 0
 

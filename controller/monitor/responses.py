@@ -56,6 +56,20 @@ def look_for_a_slide(workspace: Workspace, state: State, place: Place) -> None:
             _commit(workspace, alarms.Dropped(*place.watched, reason, version))
 
 
+def look_after_a_collapse(workspace: Workspace, state: State, place: Place) -> None:
+    """A split in an outage says little. It is held again if returns come back, but not to where they were."""
+    seen, slack = place.seen, workspace.settings.gate.slack
+    now, ceiling = seen.memory.level.value, seen.memory.level.ceiling
+    if seen.collapse is None or now is None or ceiling is None or state.head.split or state.head.halt:
+        return
+    fallback, before, during = seen.collapse
+    if ceiling >= before - slack(before) or not _usable(workspace, state, fallback):
+        seen.collapse = None
+    elif now > during + slack(before):
+        reason = f"Live returns have come back to {number(now)}, and were {number(before)} before they collapsed."
+        _commit(workspace, alarms.Dropped(*place.watched, reason, fallback))
+
+
 def settle(workspace: Workspace, state: State, contest: Contest, foreseen: Contest) -> None:
     """`foreseen` also has the episodes that are held back. Only a win of the fallback is sure in that."""
     assert state.head.split

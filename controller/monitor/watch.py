@@ -93,7 +93,7 @@ class Watch:
         """The mean return that it is held to, over a whole day."""
         level = self.memory.level.value
         held = max(self.floor, -np.inf if level is None else level - self._slack(level))
-        return held if np.isfinite(held) and self._task.return_range else None
+        return max(held, self._task.return_range[0]) if np.isfinite(held) and self._task.return_range else None
 
     @property
     def suspicion(self) -> float | None:

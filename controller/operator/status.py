@@ -85,6 +85,7 @@ def standing(version: dict[str, Any]) -> str:
     said = f"with a mean return of at least {number(version['lower_bound'])}"
     if version.get("margin") is not None:
         lift, bound, margin = (number(version[name]) for name in ("lift", "lift_lower_bound", "margin"))
+        lift += " per unit" * bool(version.get("per_unit"))
         said = f"with a lift of {lift}, at least {bound} against a margin of {margin}"
     if version["rule"] == "recovery":
         return f"{said}, by the rule of recovery"

@@ -18,7 +18,7 @@ def mismatch(state: State, settings: Settings) -> str | None:
     if settings.task.return_range is None:
         return "There is no range of returns yet. Set task.return_range in spar.toml."
     if floor is None or (floor.basis == "none" and floor.terms != settings.terms):
-        return "The task or the requirements have changed."
+        return "The task or the requirements have changed." if floor else "The task is declared, with no floor."
     if not floor.terms.task.same_returns(settings.task):
         again = " Run `spar calibrate` for a floor that suits it." if declared is None else ""
         return f"The task has changed since the floor was set.{again}"

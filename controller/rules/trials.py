@@ -95,17 +95,21 @@ class BeginCertification(Event):
 
 
 class Climb(Event):
-    """A canary has earned a larger share."""
+    """A canary has earned a share. It gets no more than the settings allow now, even if it had more before."""
 
     version: int
     share: float
 
     def rule(self, state: State, settings: Settings, now: float) -> Change | None:
         version = in_stage(state, self.version, Stage.CERTIFYING)
-        if version.split is None or self.share <= version.split.share:
+        split = version.split
+        if split is None or (share := min(max(self.share, split.share), settings.gate.shares[-1])) == split.share:
             return None
-        row = version.replace(split=version.split.with_share(self.share, now))
-        return Change("climbed", version.number, f"It now gets {self.share:.0%} of new episodes.", (row,))
+        row, kind = (
+            version.replace(split=split.with_share(share, now)),
+            "climbed" if share > split.share else "split_changed",
+        )
+        return Change(kind, version.number, f"It now gets {share:.0%} of new episodes.", (row,))
 
 
 class Judged(Event):
@@ -125,7 +129,9 @@ class Judged(Event):
             {"pass": "passed", "fail": "failed"}.get(verdict, verdict),
             (*(version.passed or ()), version.trial),
         )
-        results = certificate.model_dump(include={"lower_bound", "mean", "lift", "lift_lower_bound", "margin"})
+        results = certificate.model_dump(
+            include={"lower_bound", "mean", "lift", "lift_lower_bound", "margin", "per_unit"}
+        )
         version, rest = version.replace(split=None, verdict=verdict, **results), list[Version]()
         if verdict != "pass":
             first, *rest = closed(state, version, Stage.FAILED if verdict == "fail" else Stage.INCONCLUSIVE, reason)

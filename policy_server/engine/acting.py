@@ -68,7 +68,7 @@ class Batch:
     groups: list[_Group]
     before: list[Before]
     apart: bool = False
-    """Whether it reaches a canary or a sandboxed retired version, and so must run on a separate thread."""
+    """Whether it reaches another version than the incumbent that may be slow, and so must run on a separate thread."""
 
 
 class Acting:
@@ -81,7 +81,7 @@ class Acting:
         self._lock = threading.Lock()  # a canary's batches are committed from a thread of their own
 
     def admit(self, requests: list[list[Row]]) -> list[Batch]:
-        """Admits all requests or none, leaving no trace of a rejection. Requests for a canary get a separate batch."""
+        """Admits all requests or none, leaving no trace of a rejection. A slow canary gets a batch of its own."""
         rows = requests[0] if len(requests) == 1 else [row for own in requests for row in own]
         given, sent_ids, steps, rewards, sent_versions, _, allowed, _, _, _ = sent = tuple(zip(*rows, strict=True))
         routing = self.routing.refreshed(rows)
@@ -117,29 +117,34 @@ class Acting:
                 self._undo_admission(batch, {at for group in batch.groups for at in group.positions})
             return [TryAgain("The version that was to answer has been withdrawn. Try again.") for _ in batch.spans]
         with self._lock:
-            if len(results) == 1 and not np.count_nonzero(results[0][3]):
-                answers = self._commit(batch.groups[0], results[0])
-                if len(batch.spans) == 1:
-                    return [answers]
-                remaining = iter(answers)
-                return [list(islice(remaining, end - start)) for start, end in batch.spans]
-            return self._commit_each(batch, results)
+            if any(np.count_nonzero(result[3]) for result in results):
+                return self._commit_each(batch, results)
+            answers = self._commit(batch.groups[0], results[0])
+            if len(results) > 1:
+                placed = dict(zip(batch.groups[0].positions, answers, strict=True))
+                for group, result in zip(batch.groups[1:], results[1:], strict=True):
+                    placed.update(zip(group.positions, self._commit(group, result), strict=True))
+                answers = list(map(placed.__getitem__, sorted(placed)))
+        if len(batch.spans) == 1:
+            return [answers]
+        remaining = iter(answers)
+        return [list(islice(remaining, end - start)) for start, end in batch.spans]
 
     def _by_version(self, batch: Batch, everything: _Group) -> list[Batch]:
-        view, versions = self.routing.view, [version for _, _, version, _ in everything.admitted]
-        risky = {number for number, served in self.routing.chosen.items() if served.runner.sandboxed}
-        risky = (risky | {view.canary_version or 0}) - {view.incumbent.version}
-        batches = [Batch([], [], [], batch.before, apart) for apart in (False, True)]
-        for request, (start, end) in enumerate(batch.spans):
-            own = batches[not risky.isdisjoint(versions[start:end])]
-            own.requests.append(request)
-            own.spans.append((start, end))
+        chosen, versions = self.routing.chosen, [version for _, _, version, _ in everything.admitted]
+        batches, batch.groups = [batch], []
+        if slow := {number for number, served in chosen.items() if served.may_stall} - {everything.version}:
+            batches = [Batch([], [], [], batch.before, apart) for apart in (False, True)]
+            for request, (start, end) in enumerate(batch.spans):
+                own = batches[not slow.isdisjoint(versions[start:end])]
+                own.requests.append(request)
+                own.spans.append((start, end))
         for own in batches:
-            positions: dict[int, list[int]] = {}
-            for position in (position for span in own.spans for position in range(*span)):
-                positions.setdefault(versions[position], []).append(position)
-            for version, which in positions.items():
-                own.groups.append(group := everything.take(which, version, self.routing.chosen[version].runner))
+            positions = [at for span in own.spans for at in range(*span)] if slow else everything.positions
+            for version, served in chosen.items():
+                if not (which := [at for at in positions if versions[at] == version]):
+                    continue
+                own.groups.append(group := everything.take(which, version, served.runner))
                 if group.runner.dtype != everything.runner.dtype:  # it must see what was sent, and not that rounded
                     sent = [Step(*row).observation for row in group.rows]
                     group.observations = observations_for(group.runner, sent, cast=False)
@@ -253,7 +258,7 @@ def _fault(version: int, row: int) -> Rejection:
 
 
 def _take(column: Any, which: list[int]) -> Any:
-    return column[which] if isinstance(column, np.ndarray) else column and [column[row] for row in which]
+    return column[which] if isinstance(column, np.ndarray) else column and list(map(column.__getitem__, which))
 
 
 def _hashes(rows: Array) -> "map[int]":

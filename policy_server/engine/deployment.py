@@ -6,12 +6,19 @@ from typing import NamedTuple, Protocol
 from spar.policy.runner import Runner
 from spar.split import Split
 
+SLOW_ROW_SECONDS = 0.0002
+
 
 class Served(NamedTuple):
     version: int
     runner: Runner
     row_seconds: float = 0
     """What one observation took during its warm-up."""
+
+    @property
+    def may_stall(self) -> bool:
+        """A graph outside the sandbox costs the same for every observation."""
+        return self.runner.sandboxed or self.row_seconds > SLOW_ROW_SECONDS
 
 
 class Canary(NamedTuple):

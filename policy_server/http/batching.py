@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from spar.policy_server.engine.acting import Acting, Batch, Result
-from spar.policy_server.engine.deployment import Deployment
+from spar.policy_server.engine.deployment import SLOW_ROW_SECONDS, Deployment
 from spar.policy_server.engine.steps import Answer, Rejection, Row, TryAgain
 from spar.policy_server.http.messages import MAX_ROWS
 
@@ -18,7 +18,6 @@ _ENOUGH_ROWS = 64
 """A request with this many rows gains nothing from being batched with others."""
 _BLOCKING_SECONDS = 0.02
 """A batch that may take longer runs on a thread, so that probes and new requests are still heard."""
-_SLOW_ROW_SECONDS = 0.0002
 
 
 class _Deferred(NamedTuple):
@@ -68,7 +67,7 @@ class Batcher:
         if incumbent.runner.sandboxed:  # its next row may take seconds, however quick the last was
             return False
         warm_up = incumbent.row_seconds
-        return rows * max(self._row_seconds, warm_up * (warm_up > _SLOW_ROW_SECONDS)) < _BLOCKING_SECONDS
+        return rows * max(self._row_seconds, warm_up * (warm_up > SLOW_ROW_SECONDS)) < _BLOCKING_SECONDS
 
     def _next(self, loop: asyncio.AbstractEventLoop) -> None:
         calls, futures, count = [], [], 0
@@ -124,7 +123,7 @@ class Batcher:
             return [error] * len(batch.requests)
 
     def _defer(self, batch: Batch) -> list[_Deferred]:
-        """A canary runs on a thread of its own, so that no other request waits for it."""
+        """A slow canary runs on a thread of its own, so that no other request waits for it."""
         routing = self._acting.routing
         routing.canary_batches.append(None)
         running = self._canary_thread.submit(self._answer, batch)

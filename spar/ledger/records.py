@@ -88,6 +88,7 @@ class Version(Record):
     mean: float | None = None
     lift: float | None = None
     lift_lower_bound: float | None = None
+    per_unit: bool | None = None
     margin: float | None = None
     asked_margin: str | None = None
     """What it was submitted with, in place of `gate.epsilon`."""
@@ -109,7 +110,18 @@ class Version(Record):
         return self.trial is not None or bool(self.passed)
 
     def to_be_tried_again(self, reason: str) -> "Version":
-        results = ("trial", "passed", "stages", "split", "verdict", "lower_bound", "mean", "lift", "lift_lower_bound")
+        results = (
+            "trial",
+            "passed",
+            "stages",
+            "split",
+            "verdict",
+            "lower_bound",
+            "mean",
+            "lift",
+            "lift_lower_bound",
+            "per_unit",
+        )
         return self.becomes(Stage.SCREENING, reason, **dict.fromkeys((*results, "margin", "floor", "rule", "switch")))
 
 

@@ -1,6 +1,7 @@
 """The gate alone, against another policy: on paired seeds, from logs and from a split."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from benchmarks import comparing
 from benchmarks.steering import Steering
 from spar.certification.comparing import Asked
 from spar.certification.off_policy import Evaluator
+from spar.certification.simulator.pool import RolloutPool
 from spar.certification.stats.arms import Centred
 from spar.policy.runner import Runner
-from spar.task import Terms
+from spar.settings import GateSettings
+from spar.task import Task, Terms
 from tests import rig, tasks
 from tests.outside.ways import table
 
@@ -129,6 +132,25 @@ def test_a_unit_counts_once_however_often_it_comes(tmp_path):
     )
     assert (done.returncode, done.json["per_unit"], done.json["episodes"]) == (3, True, 6000)
     assert "per unit" in rig.spar("verify", tmp_path / "out").stdout
+
+
+@pytest.mark.parametrize(
+    ("visits", "cost", "verdict"), [(4, -0.2, "fail"), (1, -0.15, "inconclusive"), (2, -0.05, "pass")]
+)
+def test_where_returns_are_costs_a_unit_gains_neither_by_more_episodes_nor_by_fewer(tmp_path, visits, cost, verdict):
+    chosen = np.random.default_rng(0).integers(2, size=3000)
+    users = np.repeat(np.arange(3000), np.where(chosen, visits, 2))
+    columns = {"candidate": chosen[users], "share": [0.5] * len(users), "return": np.where(chosen[users], cost, -0.1)}
+    done = certify(tmp_path, "--split", table(tmp_path / "split.csv", unit=users, **columns), "--return-range", -1, 0)
+    assert done.json["verdict"] == verdict
+
+
+def test_a_plan_in_the_simulator_does_not_wait_for_workers_that_are_ready(tmp_path):
+    with RolloutPool(Terms(task=Task(env="CartPole-v1").with_preset()), GateSettings(workers=1), tmp_path) as pool:
+        pool.spaces()
+        pool._workers[0]._connection = waits = Mock(wraps=pool._workers[0]._connection)
+        pool.wait_until_ready()
+    waits.poll.assert_called_once_with(0)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,13 @@ def test_on_a_bad_day_the_best_version_stays_and_is_watched_at_its_new_level(wor
     assert workspace.ledger.state().head.incumbent == 1
 
 
+def test_a_split_in_an_outage_does_not_clear_a_version_that_comes_back_broken(workspace, client):
+    through_a_split(workspace, client, 0)
+    assert workspace.ledger.state().head.incumbent == 2
+    through_a_split(workspace, client, {1: 6, 2: 2}.get)
+    assert workspace.ledger.state().head.incumbent == 1
+
+
 def test_the_level_follows_returns_back_up_and_the_floor_counts_again(workspace, client):
     through_a_split(workspace, client, {1: 2, 2: 4}.get)
     for value in (4, 9, 9, 9):

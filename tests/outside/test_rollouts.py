@@ -70,7 +70,7 @@ def test_a_better_canary_climbs_and_passes_with_no_floor_and_no_calibration(shop
     site = shop(gate={"certifications": 1000})
     site.minute()
     site.offer()
-    shares = [(versions == 2).mean() for versions in site.until_decided(count=500)]
+    shares = [(versions == 2).mean() for versions in site.until_decided((0.3, 0.38), count=500)]
     assert (site.version.state, site.version.floor, site.workspace.ledger.state().head.trials) == (
         "awaiting_approval",
         None,
@@ -82,6 +82,15 @@ def test_a_better_canary_climbs_and_passes_with_no_floor_and_no_calibration(shop
     assert set(site.minute()) == {1}
     rig.spar("export", 2, "--out", tmp_path / "out", "--dir", tmp_path)
     assert rig.spar("verify", tmp_path / "out", "--json").json["lift"] == pytest.approx(site.version.lift)
+
+
+def test_a_share_that_is_lowered_in_a_trial_counts_at_once(shop):
+    site = shop(gate={"canary_share": [0.5]})
+    site.minute()
+    site.offer()
+    rig.edit(site.workspace, gate={"canary_share": 0.02})
+    site.settle()
+    assert 0 < (site.minute((0.3, 0.3)) == 2).mean() < 0.04
 
 
 def test_a_worse_canary_stays_small_and_stops_though_it_clears_the_floor(shop):
