@@ -7,7 +7,8 @@ import numpy as np
 
 from spar.controller.terminal import Report
 from spar.data.loading import read_dataset
-from spar.data.tables import MissingColumns, read_table
+from spar.data.roles import MissingColumns
+from spar.data.tables import read_table
 from spar.policy.spec import Spaces
 from spar.settings import Settings
 from spar.task import Task, Terms
@@ -48,6 +49,15 @@ def _policy(path: Path, settings: Settings, spaces: Spaces | None) -> Report:
         notes.append("It is run one row at a time.")
     if isinstance(session, Sandbox):
         notes.append(f"Its cost cannot be bounded from its shapes, so it runs in a sandbox. Its limits are {LIMITS}.")
+    spaces = spec.spaces
+    if spaces.ignored:
+        notes.append(f"Parts of the observation that it does not take: {', '.join(spaces.ignored)}.")
+    further = {
+        "features": {own.name: own.description for own in spaces.features},
+        "actions": (spaces.components or spaces.items or spaces.slate_size) and spaces.describe_actions(),
+        "labels": list(spaces.labels),
+        "chunk_steps": spec.chunk_steps,
+    }
     return {
         "format": "ONNX",
         "digest": policy.digest,
@@ -60,12 +70,13 @@ def _policy(path: Path, settings: Settings, spaces: Spaces | None) -> Report:
         "output_kind": spec.output_kind,
         "action_shape": list(spec.spaces.action_shape),
         "choices": spec.spaces.n_actions,
+        **{name: value for name, value in further.items() if value},
         "notes": notes,
     }
 
 
 def _dataset(path: Path, task: Task, spaces: Spaces | None, columns: dict[str, str]) -> Report:
-    dataset = read_dataset(path, task.horizon, columns)
+    dataset = read_dataset(path, task.horizon, columns, spaces.names if spaces else ())
     if spaces:
         dataset = dataset.fitted(spaces)
     episodes = dataset.episodes
@@ -78,6 +89,7 @@ def _dataset(path: Path, task: Task, spaces: Spaces | None, columns: dict[str, s
         "terminated_episodes": int(episodes.terminated.sum()),
         "longest_episode": int(episodes.lengths.max()),
         "observation_shape": list(episodes.observations.shape[1:]),
+        **({"features": list(names)} if (names := episodes.observations.dtype.names) else {}),
         "action_shape": list(episodes.actions.shape[1:]),
         "propensities": episodes.log_probs is not None,
         "dropped": dataset.dropped,

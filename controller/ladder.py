@@ -61,8 +61,10 @@ def trusted_share(
     mix: Callable[[float], Policy], current: Policy, reached: float, observations: Array, radius: float
 ) -> float:
     """About the largest share whose actions stay within `radius` of the current ones. The result is checked."""
-    if current.spec.states:
-        raise Refused("A trust region cannot be sized for a recurrent policy. Approve it with --switch polyak or hard.")
+    if current.spec.stateful:
+        raise Refused(
+            "A trust region cannot be sized for a policy with a state. Approve it with --switch polyak or hard."
+        )
     before, _ = (runner := Runner(current)).distribution(observations)
 
     def within(tau: float) -> bool:

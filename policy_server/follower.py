@@ -7,11 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 
-import numpy as np
-
 from spar.errors import SparError
 from spar.ledger import Stage, State, Version
 from spar.ledger.access import ACTING, Keys
+from spar.policy.probing import example_observations
 from spar.policy.runner import Runner
 from spar.policy_server.engine.deployment import Canary, Served, View, Withdrawn
 from spar.split import Split
@@ -130,7 +129,7 @@ def _split_of(state: State) -> Split | None:
 
 def _warm(runner: Runner) -> float:
     """Returns the seconds that one observation takes."""
-    blank = np.zeros((1, *runner.spec.spaces.observation_shape))
+    blank = example_observations(runner.graph.session, runner.spec, runner.spec.spaces, 1, blank=True)
     distribution, _ = runner.distribution(blank)
     if runner.explores:
         distribution.log_prob(distribution.mode())

@@ -76,6 +76,8 @@ class Claim(Record):
     canary_share: float | None = None
     comparison: Comparison | None = None
     split: SplitDesign | None = None
+    assumptions: tuple[str, ...] = ()
+    """What its estimate assumes, beyond what the guarantee always does."""
     min_duration: float = 0
     every: int = 1
     """Only one in this many episodes or units is evidence, where a long trial would otherwise have too many."""

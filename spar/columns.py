@@ -26,7 +26,7 @@ def table_of(**columns: Any) -> Table:
 
 def concatenated(tables: Iterable[Table]) -> Table:
     given = [table for table in tables if len(table)]
-    return pa.concat_tables(given, promote_options="default") if len(given) > 1 else given[0] if given else EMPTY
+    return pa.concat_tables(given, promote_options="permissive") if len(given) > 1 else given[0] if given else EMPTY
 
 
 def conformed(table: Table, schema: Any) -> Table:

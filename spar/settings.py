@@ -22,6 +22,7 @@ Layer = Mapping[str, object]
 
 
 Margin = Annotated[float, Field(ge=0)] | Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
+ActionCount = Annotated[int, Field(ge=1, le=1_000_000)]
 Share = Annotated[float, Field(gt=0, le=0.5)]
 
 
@@ -52,10 +53,22 @@ class PolicySettings(Record):
 
     output: str | None = None
     """The graph's output that holds the action, where it has several."""
+    outputs: tuple[str, ...] = ()
+    """For an action with several parts: the output for each."""
+    output_kind: Literal["action", "logits", "probabilities", "index", "items"] | None = None
+    """What the output holds, where the graph does not show it. With items, the graph scores an item in each row."""
+    n_actions: ActionCount | Annotated[tuple[ActionCount, ...], Field(min_length=1, max_length=1024)] | None = None
+    """The number of discrete actions, or a list with that of each branch, where the graph does not show it."""
+    items: tuple[str, ...] = ()
+    """The inputs that have an entry for each of a request's items. The others describe the request."""
+    slate_size: int | None = Field(None, ge=1, le=64)
+    """Serve this many of the best items or actions, in order, in place of one."""
+    chunk_steps: int | None = Field(None, ge=1)
+    """If one inference gives several steps' actions: how many of them are played before the next."""
     inputs: tuple[str, ...] = ()
     """The graph's inputs that take the observation. Each takes the part of the same name, or else in this order."""
     parts: tuple[str, ...] = ()
-    """For a graph with one flat input: the order in which it takes the parts of a `Dict` observation."""
+    """For a graph with one flat input: the parts of a `Dict` observation that it takes, in their order."""
     mask: str | None = None
     """The graph's input that takes the action mask."""
     states: dict[str, str] = {}

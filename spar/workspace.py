@@ -1,5 +1,6 @@
 """A workspace: the folder with `spar.toml`, and where its state lies."""
 
+from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
 from pathlib import Path
@@ -76,13 +77,13 @@ class Workspace:
             raise BadInput("The ledger that storage.ledger names is empty. Fill it by `spar init` or `spar restore`.")
         return ledger
 
-    def dataset(self) -> "Dataset | None":
+    def dataset(self, parts: Sequence[str] = ()) -> "Dataset | None":
         from spar.data.loading import read_dataset
 
         training = self.settings.training
         if training.dataset is None:
             return None
-        return read_dataset(self.folder / training.dataset, self.settings.task.horizon, training.columns)
+        return read_dataset(self.folder / training.dataset, self.settings.task.horizon, training.columns, parts)
 
     def policy(self, version: int) -> Policy:
         return self.policies.get(self.ledger.state().version(version).digest)

@@ -18,7 +18,9 @@ from spar.policy.actions import action_space
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy, Spaces
 from spar.simulation import seeds
-from spar.simulation.rollouts import Player, Simulators
+from spar.simulation.playing import Player
+from spar.simulation.rollouts import Simulators
+from spar.simulation.rounds import Rounds, open_simulator
 from spar.task import Requirements
 from spar.training.config import Config
 from spar.training.replay import Replay
@@ -43,10 +45,12 @@ class Feed:
         self.returns: deque[float] = deque(maxlen=4)
         """The returns of the learner's latest episodes, with exploration noise."""
         exploring = task.env and settings.training.simulator_steps
-        self._simulators = Simulators(task, workspace.folder) if exploring else None
+        self._simulators: Simulators | Rounds | None = None
+        if exploring:
+            self._simulators = open_simulator(task, workspace.folder)
         self._unsaved: list[Episode] = []
         self._worst_reward = (task.reward_range or (task.horizon == 1 and task.return_range) or [np.nan])[0]
-        if dataset := workspace.dataset():
+        if dataset := workspace.dataset(spaces.names):
             replay.add(dataset.fitted(spaces, ordered=bool(settings.policy.inputs)).episodes, recent=False)
         for steps, path in self._saved():
             self.simulator_steps = steps
@@ -89,12 +93,12 @@ class Feed:
         target = self.simulator_steps + self._config.collect_steps
         try:
             while self._simulators and self.simulator_steps < target:
-                (episode,) = self._simulators.run(player, [int(self._rng.integers(len(seeds.TRAINING)))])
-                self.simulator_steps += max(len(episode), 1)
-                if episode.complete:
-                    self._replay.add(Episodes.of([episode]))
-                    self._unsaved.append(episode)
-                    self.returns.append(episode.total(self._workspace.settings.task))
+                played = self._simulators.run(player, [int(self._rng.integers(len(seeds.TRAINING)))])
+                self.simulator_steps += sum(max(len(episode), 1) for episode in played)
+                if complete := [episode for episode in played if episode.complete]:
+                    self._replay.add(Episodes.of(complete))
+                    self._unsaved += complete
+                    self.returns.extend(episode.total(self._workspace.settings.task) for episode in complete)
         except SimulatorFault as fault:
             log.error("%s Training goes on without it.", fault)
             self._simulators = None

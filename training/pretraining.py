@@ -15,6 +15,7 @@ from spar.training.config import Config
 from spar.training.devices import configure_torch
 from spar.training.learner import Learner, Phase
 from spar.training.networks.actor import Actor
+from spar.training.networks.heads import require_trainable
 from spar.training.onnx.initial_graph import initial_graph
 from spar.training.replay import Replay
 
@@ -27,9 +28,12 @@ def pretrain(
     With no simulator to give `spaces`, the data's own extremes are the action limits.
     """
     actions = dataset.episodes.actions.reshape(dataset.steps, -1)
+    if dataset.episodes.observations.dtype.names or actions.dtype == object:
+        raise BadInput("spar cannot pretrain on text or on lists of several lengths. Give a policy with --policy.")
     base = Spaces(observation_shape=dataset.episodes.observations.shape[1:])
     spaces = spaces or next(filter(None, (kind.of_data(base, actions) for kind in KINDS)))
-    training, spaces = settings.training, spaces.replace(gymnasium_order=())
+    require_trainable(spaces)
+    training, spaces = settings.training, spaces.replace(gymnasium_order=(), negotiable=False)
     config, device = Config.of(training), configure_torch(training)
     replay = Replay(spaces, config, training.replay_megabytes, device)
     if not replay.add(dataset.episodes, recent=False):

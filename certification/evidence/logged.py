@@ -28,6 +28,7 @@ class Logged(Returns):
         evaluator = Evaluator(policy, claim.terms.task, (lambda _: runner) if runner else None)
         self._diagnosis = Diagnosis(evaluator, log)
         self._diagnosis.check_support()  # spar's own exploration has support everywhere, but a user's may not
+        claim = claim.replace(assumptions=log.assumptions)
         self._claim = claim.replace(estimator="importance_sampling")
         if runner:
             _require_played_by(runner, log)

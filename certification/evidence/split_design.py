@@ -11,7 +11,9 @@ from spar.certification.off_policy.values import regression
 from spar.certification.screening import FEWEST_LOGGED_EPISODES
 from spar.certification.split import designed, unit_totals
 from spar.claims import Claim, Scope, SplitDesign
-from spar.columns import Table, cells, matrix, numbers, present
+from spar.columns import Table, cells, numbers, present
+from spar.feature_columns import observations_in
+from spar.features import as_vectors
 from spar.joining.clock import nanoseconds
 from spar.joining.hashing import hash_texts
 from spar.settings import GateSettings
@@ -71,8 +73,14 @@ def unit_hashes(rows: Table) -> Array:
 def _first_observations(rows: Table) -> Array:
     """An episode that faulted at once has its observation only as the final one."""
     lengths, finals = numbers(rows, "steps"), cells(rows, "final_observation")
-    steps = matrix(own.flatten()) if (own := cells(rows, "observations")) is not None else np.zeros((0, 0))
-    firsts = np.zeros((len(rows), steps.shape[1])) if finals is None else matrix(finals).copy()
+    steps = (
+        as_vectors(observations_in(own.flatten()))
+        if (own := cells(rows, "observations")) is not None
+        else np.zeros((0, 0))
+    )
+    firsts = (
+        np.zeros((len(rows), steps.shape[1])) if finals is None else as_vectors(observations_in(finals)).astype(float)
+    )
     if len(steps):
         firsts[lengths > 0] = steps[(np.cumsum(lengths) - lengths)[lengths > 0]]
     return firsts

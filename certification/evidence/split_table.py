@@ -14,7 +14,8 @@ from spar.certification.outcomes import Ending
 from spar.certification.plan import Pilot
 from spar.certification.split import SplitRows, designed, enrolled_type, unit_totals
 from spar.claims import Claim, SplitDesign
-from spar.data.tables import Table, read_table
+from spar.data.cells import Table
+from spar.data.tables import read_table
 from spar.errors import BadInput
 from spar.policy.spec import Policy
 from spar.settings import margin_of

@@ -11,18 +11,28 @@ from spar.certification import outcomes
 from spar.certification.evidence.monitor_files import ran_side_by_side
 from spar.certification.off_policy import Log
 from spar.data.boundaries import Cut, cut
+from spar.data.cells import Table
 from spar.data.loading import Dataset, format_of, read_dataset
 from spar.data.parts import column_order
 from spar.data.steps import FLAGS, LABELS, NAMES, unread
-from spar.data.tables import Table, read_table
+from spar.data.table_features import actions_in, features_for
+from spar.data.tables import read_table
+from spar.data.tabular import positions_in
 from spar.errors import BadInput, about
+from spar.features import TEXT
 from spar.metrics import aggregated
 from spar.policy.actions import action_space
 from spar.policy.actions.base import ActionSpace
+from spar.policy.actions.items import Items
+from spar.policy.actions.slates import Slate
 from spar.policy.spec import Spec
 from spar.task import Requirements, Terms
 
 log = logging.getLogger(__name__)
+BY_POSITION = (
+    "Each row of the log is one position of a slate, and returns are per position. This assumes that a position's "
+    "reward depends only on its own item, and that its propensity is that of this item at this position."
+)
 RETURN_NAMES = {"return": ("returns", "episode_return", "r")}
 """Other names for the column of returns. Stable-Baselines3's monitor.csv uses `r`."""
 
@@ -55,21 +65,42 @@ def read_log(
     if format_of(path) != "table":
         return _log_of(path, read_dataset(path, horizon, mapping).fitted(spec.spaces, ordered=ordered), spec, terms)
     required = ["observation", "action", "reward", *requirement_columns(terms.requirements)]
-    optional = ["probability", "log_prob", "action_mask", "terminated", "truncated", "done", "environment", "step"]
+    optional = [
+        "probability",
+        "log_prob",
+        "action_mask",
+        "terminated",
+        "truncated",
+        "done",
+        "environment",
+        "step",
+        "position",
+    ]
+    spaces, space = spec.spaces, action_space(spec.spaces, spec.output_kind)
+    texts = ["observation"] * any(own.dtype == TEXT for own in spaces.features) + ["action"] * spaces.has_text_labels
     (optional if horizon == 1 else required).append("episode_id")
-    table = read_table(path, required, optional, mapping, NAMES | {"action_mask": ("action_masks",)})
-    found = _episodes_in(table, horizon)
+    synonyms = NAMES | {"action_mask": ("action_masks",)}
+    table = read_table(path, required, optional, mapping, synonyms, parts=spaces.names, texts=texts)
+    positions = positions_in(table, horizon)
+    found = _episodes_in(table, horizon) if positions is None else _one_position_of_each(table)
     lengths = np.minimum(found.stops - found.starts, horizon or len(table))
     firsts = np.cumsum(lengths) - lengths
     rows = found.columns["row"][kept := spans(found.starts, lengths)]
     bad, contexts = _bad_events_and_contexts(table, terms.requirements)
-    space, actions = action_space(spec.spaces, spec.output_kind), table.arrays("action", spec.spaces.action_shape)
+    actions = actions_in(table, spaces.action_shape if positions is None else (), text=spaces.has_text_labels)
     propensities = [table.numbers(role) if role in table.columns else None for role in ("probability", "log_prob")]
+    observations = _observations(table, spec, ordered)
     with about(path):
-        actions, log_probs = space.validated(actions), space.read_log_probs(*propensities)
+        if positions is not None and isinstance(space, Slate):
+            actions = space.at_positions(actions, _from_zero(positions, spaces.slate_size or 0))
+        else:
+            actions = space.validated(actions)
+        if spaces.items:
+            Items(spaces).check_chosen(actions, observations)
+        log_probs = space.read_log_probs(*propensities)
     _warn(path, [*found.notes, *unread(table.unread)], found.complete)
     return Log(
-        _observations(table, spec, ordered)[rows],
+        observations[rows],
         actions[rows],
         found.columns["reward"][kept],
         log_probs[rows],
@@ -81,7 +112,29 @@ def read_log(
         contexts=contexts[rows[firsts]],
         versions=np.zeros(len(lengths), int),
         metrics=np.where(found.complete[:, None], _metrics(table, terms.requirements, rows, lengths), np.nan),
+        assumptions=() if positions is None else (BY_POSITION,),
     )
+
+
+def _one_position_of_each(table: Table) -> Cut:
+    """The rows of one slate depend on each other. So where ids tell slates apart, a random row stands for each."""
+    rows, notes = np.arange(len(table)), []
+    if "episode_id" in table.columns:
+        shuffled = np.random.default_rng(0).permutation(len(table))
+        rows = shuffled[np.unique(table.episodes("episode_id")[shuffled], return_index=True)[1]]
+        notes = [f"One position is drawn from each of its {len(rows):,} slates."] * (len(rows) < len(table))
+    starts, whole = np.arange(len(rows)), np.ones(len(rows), bool)
+    columns = {"row": rows, "reward": table.numbers("reward", may_be_missing=True)[rows]}
+    return Cut(columns, starts, starts + 1, whole, whole, notes)
+
+
+def _from_zero(positions: Array, size: int) -> Array:
+    first, last = positions.min(), positions.max()
+    if last >= size + (first > 0) or (first > 0 and last < size):
+        raise BadInput(
+            f"its positions run from {first} to {last}. For slates of {size} they must start at 0, or end at {size}."
+        )
+    return np.asarray(positions - (first > 0))
 
 
 def _episodes_in(table: Table, horizon: int | None) -> Cut:
@@ -104,7 +157,7 @@ def _require_unique_ids(table: Table, found: Cut) -> None:
     lengths = found.stops - found.starts
     for name, cells in table.unread.items() if not table.columns.keys() & {*FLAGS} else ():
         # A copy's number, like a step's, has few values, and changes within most ids.
-        values, codes = np.unique(list(map(str, cells())), return_inverse=True)
+        values, codes = np.unique(list(map(str, cells().to_pylist())), return_inverse=True)
         changes = np.cumsum(np.diff(codes[found.columns["row"]], prepend=-1) != 0)
         varies = changes[found.stops - 1] > changes[found.starts]
         if len(values) <= lengths.max() and varies[lengths > 1].mean() > 0.5:
@@ -114,6 +167,8 @@ def _require_unique_ids(table: Table, found: Cut) -> None:
 
 
 def _observations(table: Table, spec: Spec, ordered: bool) -> Array:
+    if spec.spaces.features:
+        return features_for(table, spec.spaces, ordered)
     observations = table.arrays("observation", spec.spaces.observation_shape)
     order = column_order(table.layout("observation"), spec.spaces.parts, ordered)
     return observations if order is None else observations[:, order]
@@ -162,6 +217,6 @@ def _masks(table: Table, space: ActionSpace, actions: Array) -> Array:
     if "action_mask" not in table.columns or not space.mask_size:
         return np.ones((len(table), 0), bool)
     masks = table.arrays("action_mask", (space.mask_size,)) != 0
-    for row in np.flatnonzero((space.encode(actions) & ~masks).any(axis=1))[:1]:
+    for row in np.flatnonzero(space.forbidden(actions, masks))[:1]:
         raise BadInput(f"{table.path}: action_mask in row {row + 1} does not allow the action that was taken.")
     return np.asarray(masks)

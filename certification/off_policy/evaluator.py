@@ -67,7 +67,7 @@ class Evaluator:
             return asked.sized(own, pilot, baseline) if asked else own, pilot
 
         plain = option("importance_sampling", 0, earlier)
-        if claim.estimator != "doubly_robust" or self._logging is None or self.candidate.spec.states:
+        if claim.estimator != "doubly_robust" or self._logging is None or self.candidate.spec.stateful:
             return plain
         self.fit(earlier[: len(earlier) // 2])
         if self._model is None:

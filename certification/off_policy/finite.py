@@ -30,7 +30,7 @@ def never_faults(policy: Policy) -> bool:
     spec, model = policy.spec, onnx.load_from_string(policy.graph)
     usable = action_space(spec.spaces, spec.output_kind).finite_is_usable
     narrow = any(port.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for port in model.graph.input)
-    if narrow or spec.states or not usable or not safe_batch_size(policy.graph):
+    if narrow or spec.stateful or spec.spaces.features or not usable or not safe_batch_size(policy.graph):
         return False
     constants = constants_of(model.graph)
     bounds = {port.name: LARGEST_OBSERVATION for port in model.graph.input}

@@ -38,6 +38,8 @@ class Log:
     versions: Array
     metrics: Array
     """[episodes, limited metrics]"""
+    assumptions: tuple[str, ...] = ()
+    """What an estimate from it assumes, beyond what every estimate does."""
 
     @classmethod
     def of(cls, episodes: Episodes, spec: Spec, terms: Terms) -> "Log":
@@ -66,7 +68,8 @@ class Log:
     def __getitem__(self, episodes: slice) -> "Log":
         first, last, _ = episodes.indices(len(self))
         steps = slice(self._starts[first], self._starts[last])
-        return Log(*(getattr(self, f.name)[steps if f.name in _STEP_COLUMNS else episodes] for f in fields(self)))
+        columns = (getattr(self, f.name)[steps if f.name in _STEP_COLUMNS else episodes] for f in fields(self)[:-1])
+        return Log(*columns)
 
     def parts(self, cells: int = 2**15) -> Iterator["Log"]:
         """Splits the log into consecutive slices of episodes, each of about `cells` steps at most once padded."""

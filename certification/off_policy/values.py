@@ -6,6 +6,7 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.certification.off_policy.log import Log
+from spar.features import as_vectors
 from spar.policy.actions.base import ActionSpace
 
 MODELLED_STEPS = 32
@@ -76,7 +77,7 @@ class ValueModel:
 
     def _inputs(self, observations: Array, actions: Array) -> Array:
         own = [self._space.encode(actions)] if self._space.n_features else []
-        return np.column_stack([observations.reshape(len(observations), -1), *own]).astype(np.float64)
+        return np.column_stack([as_vectors(observations), *own]).astype(np.float64)
 
     def _features(self, observations: Array, actions: Array) -> Array:
         return self._expanded(self._inputs(observations, actions))

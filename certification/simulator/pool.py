@@ -35,6 +35,8 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
         self._terms, self._gate, self._folder = terms, gate, folder
         self._workers: list[Worker] = []
         self._job = 0
+        self._copies: int | None = None
+        """How many copies a vector environment has, or zero. It is unknown until a worker has made the simulator."""
         self._checked: str | None = None
         """The digest of the last policy with which the simulator passed the check of its seeding."""
         self._side_by_side = gate.simulators_per_worker
@@ -62,7 +64,9 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
         with self._new_job() as job:
             self._workers[0].send({"job": job, "do": "spaces"})
             *_, reply = self._reply(self._workers[0])
-        return Spaces(**(reply or {})["spaces"])
+        assert reply
+        self._copies = reply["copies"]
+        return Spaces(**reply["spaces"])
 
     def check(self, policy: Policy) -> Batches:
         """Refuses a simulator whose episodes the seed does not decide. Yields empty batches while it works."""
@@ -78,9 +82,9 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
         """
         self.start()
         width, has_policy, due = self._side_by_side, set[Worker](), deque[Worker]()
-        requests: Iterator[Message] = (
-            {"do": "play", "seeds": [seed_of(first + index) for index in group]} for group in self._groups(episodes)
-        )
+        if self._copies is None:
+            yield from self._ask_for_copies()
+        requests = self._rounds(first, episodes, self._copies) if self._copies else self._groups(first, episodes)
         if check and self._checked != policy.digest:
             requests = chain([{"do": "check", "several": self._gate.simulators_per_worker > 1}], requests)
         assignments = zip(requests, cycle(self._workers))
@@ -104,7 +108,7 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
     def close(self) -> None:
         while self._workers:
             self._workers.pop().stop()
-        self._checked = None  # new workers load the simulator's code again
+        self._checked = self._copies = None  # new workers load the simulator's code again
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -133,7 +137,20 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
     def _outcomes(self, reply: Message) -> Array:
         return np.frombuffer(bytes.fromhex(reply["outcomes"]), outcome_type(self._terms.requirements))
 
-    def _groups(self, episodes: range) -> Iterator[range]:
+    def _ask_for_copies(self) -> Batches:
+        with self._new_job() as job:
+            self._workers[0].send({"job": job, "do": "spaces"})
+            for reply in self._reply(self._workers[0]):
+                self._copies = reply["copies"] if reply else None
+                yield NOTHING
+
+    def _rounds(self, first: int, episodes: range, copies: int) -> Iterator[Message]:
+        """A round has the seed of its first episode."""
+        for start in range(episodes.start - episodes.start % copies, episodes.stop, copies) if episodes else ():
+            wanted = max(episodes.start - start, 0), min(episodes.stop - start, copies)
+            yield {"do": "play", "seeds": [seed_of(first + start)], "copies": wanted}
+
+    def _groups(self, first: int, episodes: range) -> Iterator[Message]:
         """Yields groups of episodes: small at first, as the verdict may come early, then large, to batch inference.
 
         Groups depend on the episode's number alone, so results do not depend on the number of workers.
@@ -141,7 +158,10 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
         start = episodes.start
         while start < episodes.stop:
             size = min(2 ** max(start.bit_length() - 3, 1), self._side_by_side)
-            yield range(start, min(start + size, episodes.stop))
+            yield {
+                "do": "play",
+                "seeds": [seed_of(first + at) for at in range(start, min(start + size, episodes.stop))],
+            }
             start += size
 
 

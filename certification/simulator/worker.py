@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
@@ -15,12 +16,15 @@ from typing import NoReturn
 from spar.certification import outcomes
 from spar.certification.simulator.local_worker import Message
 from spar.certification.simulator.reproducibility import SeedCheck
+from spar.certification.simulator.round_checks import check_rounds
 from spar.episodes import Episode
 from spar.errors import BadInput, SimulatorFault, SparError
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy
 from spar.simulation.environment import spaces_in
+from spar.simulation.playing import Watcher
 from spar.simulation.rollouts import Simulators
+from spar.simulation.rounds import Rounds, open_simulator
 from spar.system.processes import kill_descendants
 from spar.task import Terms
 
@@ -32,7 +36,9 @@ class _Cancelled(BaseException):
 class Worker:
     def __init__(self, connection: Connection, terms: Terms, folder: Path, episode_seconds: float) -> None:
         self._connection, self._terms, self._episode_seconds = connection, terms, episode_seconds
-        self._simulators = Simulators(terms.task, folder, terms.requirements)
+        self._folder = folder
+        self._rounds: dict[tuple[str, int], list[Episode]] = {}
+        """The last round of each policy, from which later requests may want more episodes."""
         self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._runners: dict[str, Runner] = {}
         self._current_job = 0
@@ -41,7 +47,7 @@ class Worker:
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         with suppress(SparError):  # the first request hits the same error, and reports it
-            self._simulators.reserve(1)  # a simulator's imports are start-up, and no hang
+            self._simulators  # noqa: B018  # a simulator's imports are start-up, and no hang
         self._send({})
         while True:
             request = self._requests.get()
@@ -52,22 +58,38 @@ class Worker:
             except SparError as error:
                 self._send({"job": request["job"], "refusal" if isinstance(error, BadInput) else "fault": str(error)})
 
+    @cached_property
+    def _simulators(self) -> Simulators | Rounds:
+        return open_simulator(self._terms.task, self._folder, self._terms.requirements, native=True)
+
     def _handle(self, request: Message) -> Message:
         if request["do"] == "spaces":
-            self._simulators.reserve(1)
             spaces = spaces_in(self._simulators.envs[0], self._terms.task)
-            return {"spaces": dict(spaces)}
-        episodes = len(request.get("seeds", range(8))) * len(request["policies"])
+            unstored = {"gymnasium_order": spaces.gymnasium_order, "negotiable": True}
+            return {"spaces": spaces.model_dump() | unstored, "copies": self._simulators.copies}
+        episodes = len(request.get("seeds", range(8))) * len(request["policies"]) * (self._simulators.copies or 1)
         on_step = self._watching(request["job"], self._episode_seconds * episodes)
         on_step()
         self._runners = {own["digest"]: self._runner(Path(request["folder"]), **own) for own in request["policies"]}
         runners = [self._runners[own["digest"]] for own in request["policies"]]
+        if isinstance(self._simulators, Rounds):
+            return self._in_rounds(self._simulators, request, runners, on_step)
         if request["do"] == "check":
             checked = SeedCheck(self._simulators, runners[0], request["several"], on_step).run()
-            self._simulators.close(keep=request["several"] * 16)
+            self._simulators.close(keep=max(request["several"] * 16, 1))
             return self._report(checked.episodes) | {"side_by_side": checked.side_by_side}
         played = (self._simulators.run(runner, request["seeds"], on_step, rewards_only=True) for runner in runners)
         return self._report([episode for episodes in played for episode in episodes])
+
+    def _in_rounds(self, rounds: Rounds, request: Message, runners: list[Runner], on_step: Watcher) -> Message:
+        if request["do"] == "check":
+            return self._report(check_rounds(rounds, runners[0], on_step).episodes) | {"side_by_side": True}
+        (seed,), keys = request["seeds"], [(own["digest"], request["seeds"][0]) for own in request["policies"]]
+        self._rounds = {
+            key: self._rounds.get(key) or rounds.run(runner, [seed], on_step, rewards_only=True)
+            for key, runner in zip(keys, runners, strict=True)
+        }
+        return self._report([episode for key in keys for episode in self._rounds[key][slice(*request["copies"])]])
 
     def _runner(self, folder: Path, digest: str, max_rows: int | None) -> Runner:
         return self._runners.get(digest) or Runner(Policy.load(folder / digest, digest), max_rows=max_rows)

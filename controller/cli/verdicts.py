@@ -37,6 +37,7 @@ def of_certificate(certificate: "Certificate") -> list[str]:
     if claim.estimator:
         size = number(certificate.effective_sample_size)
         lines.append(f"Weights   {claim.estimator.replace('_', ' ')}, with an effective sample size of {size}")
+    lines += [f"Assumed   {assumption}" for assumption in claim.assumptions]
     if certificate.incomplete_episodes or certificate.policy_faults:
         lines.append(
             f"Worst     {certificate.incomplete_episodes:,} episodes were incomplete and "

@@ -49,12 +49,11 @@ def _create(folder: Path, settings: Settings, policy_file: Path | None, pool: Ro
     spaces = pool.spaces().ordered_for(settings.policy) if task.env else None
     if task.env or settings.gate.floor is not None:
         task.declared_range  # noqa: B018  (refuse before anything slow)
-    dataset = Workspace(folder, settings).dataset()
     checkpoint = None
     if policy_file:
         policy = read_policy(policy_file, settings.policy, spaces)
         spaces = policy.spec.spaces
-    if dataset:
+    if dataset := Workspace(folder, settings).dataset(spaces.names if spaces else ()):
         if spaces:
             dataset = dataset.fitted(spaces, ordered=bool(settings.policy.inputs))
         dataset.require_in_range(task)

@@ -6,7 +6,7 @@ does with that step counts for that version.
 
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count, islice, pairwise, repeat
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.experience import ExperienceWriter
+from spar.features import hashes_of
 from spar.policy.noise import KeyedNoise
 from spar.policy.runner import Runner
 from spar.policy_server.engine.counters import ACTIONS, FAULTS, INFERENCES, LOST, Counts
@@ -101,7 +102,7 @@ class Acting:
                 everything = _Group(incumbent.version, incumbent.runner, range(len(rows)), *columns, coins, None, sent)
                 batch = Batch(list(range(len(requests))), spans, [everything], before)
                 batches = [batch] if len(routing.chosen) == 1 else self._by_version(batch, everything)
-                for group in (group for batch in batches for group in batch.groups if group.runner.spec.states):
+                for group in (group for batch in batches for group in batch.groups if group.runner.graph.state_size):
                     group.states = self._states(group)
             except Exception:
                 self._episodes.undo(reversed(before))
@@ -145,14 +146,15 @@ class Acting:
                 if not (which := [at for at in positions if versions[at] == version]):
                     continue
                 own.groups.append(group := everything.take(which, version, served.runner))
-                if group.runner.dtype != everything.runner.dtype:  # it must see what was sent, and not that rounded
+                if group.runner.dtype != everything.runner.dtype and not group.observations.dtype.names:
+                    # it must see what was sent, and not that rounded
                     sent = [Step(*row).observation for row in group.rows]
                     group.observations = observations_for(group.runner, sent, cast=False)
         return [own for own in batches if own.requests]
 
     def _states(self, group: _Group) -> Array:
         if len({seed for seed, *_ in group.admitted}) < len(group.admitted):
-            raise Invalid("A recurrent policy takes one step of an episode at a time.")
+            raise Invalid("A policy with a state takes one step of an episode at a time.")
         states, size = list[Array](), group.runner.graph.state_size
         try:
             for sent, (seed, step, version, _) in zip(map(Step._make, group.rows), group.admitted, strict=True):
@@ -178,11 +180,11 @@ class Acting:
         return distribution.mode(), [None] * len(faults), states, faults
 
     def _commit_each(self, batch: Batch, results: list[_Actions]) -> list[Result]:
-        faulty: dict[int, int] = {}  # each position's version
+        faulty: dict[int, str] = {}  # what is wrong at each position
         for group, (*_, faults) in zip(batch.groups, results, strict=True):
             if which := np.flatnonzero(faults).tolist():
                 self._log_faults(at_fault := group.take(which))
-                faulty |= dict.fromkeys(at_fault.positions, group.version)
+                faulty |= {at: _fault(at_fault, row) for row, at in enumerate(at_fault.positions)}
         firsts = [next((at for at in range(*span) if at in faulty), None) for span in batch.spans]
         refused = {at for span in batch.spans if not faulty.keys().isdisjoint(range(*span)) for at in range(*span)}
         self._undo_admission(batch, refused)
@@ -192,7 +194,7 @@ class Acting:
                 sound, own = group.take(which), [_take(column, which) for column in result]
                 answers |= zip(sound.positions, self._commit(sound, (own[0], own[1], own[2], own[3])), strict=True)
         return [
-            [answers[at] for at in range(start, end)] if first is None else _fault(faulty[first], first - start)
+            [answers[at] for at in range(start, end)] if first is None else Invalid(faulty[first], first - start)
             for (start, end), first in zip(batch.spans, firsts, strict=True)
         ]
 
@@ -249,19 +251,23 @@ class Acting:
         self._counts[INFERENCES] += 1
         self._counts[ACTIONS] += len(ids)
         following: Any = repeat(None) if group.states is None else states.tolist()
-        return list(zip(actions.tolist(), versions, ids, steps, log_probs, following, strict=False))
+        return list(zip(runner.actions.served(actions), versions, ids, steps, log_probs, following, strict=False))
 
 
-def _fault(version: int, row: int) -> Rejection:
+def _fault(group: _Group, row: int) -> str:
+    if unknown := group.runner.unknown_category(group.observations[row : row + 1]):
+        return f"Version {group.version} gives no action: {unknown}."
     why = "no finite, allowed action for this observation, or none within its limits on time and memory"
-    return Invalid(f"Version {version} gives {why}.", row)
+    return f"Version {group.version} gives {why}."
 
 
 def _take(column: Any, which: list[int]) -> Any:
     return column[which] if isinstance(column, np.ndarray) else column and list(map(column.__getitem__, which))
 
 
-def _hashes(rows: Array) -> "map[int]":
+def _hashes(rows: Array) -> Iterator[int]:
+    if rows.dtype.names:
+        return hashes_of(rows)
     flat = rows.reshape(len(rows), -1)
     return map(hash, flat.view(f"V{flat.nbytes // len(rows)}").ravel().tolist())
 

@@ -1,14 +1,14 @@
 """What clients send, as arrays that fit the policy."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from spar.arrays import Array
-from spar.policy.graph import split
-from spar.policy.masks import find_mask, mask_key
+from spar.errors import BadInput
+from spar.policy.masks import find_mask
+from spar.policy.observations import fitted, observations_of
 from spar.policy.runner import Runner
 from spar.policy_server.engine.steps import Invalid, Rejection
 
@@ -34,62 +34,34 @@ def observations_for(runner: Runner, given: Sequence[Any], cast: bool = True) ->
 
 def masks_for(runner: Runner, given: Sequence[Any], observations: Sequence[Any]) -> Array | None:
     """A mask may also come as a part of the observation."""
-    n_actions = runner.actions.mask_size
-    if n_actions and runner.parts:
+    size = runner.actions.mask_size
+    if size and runner.spec.spaces.names:
         pairs = zip(given, observations, strict=True)
         given = [find_mask(row, {}, None) if mask is None else mask for mask, row in pairs]
-        given = [mask if mask is None else _shaped([mask], (n_actions,), "action_mask")[0].tolist() for mask in given]
     if given.count(None) == len(given):
         return None
     for row, mask in enumerate(given):
-        if mask is not None and not n_actions:
+        if mask is not None and not size:
             raise Invalid("action_mask: needs a policy with a known number of discrete actions", row)
-        if mask is not None and (len(mask) != n_actions or not any(mask)):
-            raise Invalid(f"action_mask: must have {n_actions} entries, and allow at least one", row)
-    return np.array([[True] * (n_actions or 0) if mask is None else mask for mask in given], bool)
+        if mask is not None and not (
+            isinstance(mask, Collection) and len(mask) == size and {*map(type, mask)}.isdisjoint((list, str))
+        ):
+            raise Invalid(f"action_mask: must have {size} entries, and allow at least one", row)
+    masks = np.array([[True] * (size or 0) if mask is None else mask for mask in given], bool)
+    for row in np.flatnonzero(~runner.actions.leaves_a_choice(masks)).tolist():
+        each = " in each branch" * bool(runner.spec.spaces.components)
+        raise Invalid(f"action_mask: must have {size} entries, and allow at least one{each}", row)
+    return masks
 
 
 def _observations(runner: Runner, given: Sequence[Any], cast: bool) -> Array:
-    spec, parts = runner.spec, runner.spec.spaces.parts
-    if parts and isinstance(given[0], dict):
-        names = dict(parts).keys()
-        if not all(isinstance(row, dict) and names in (row.keys(), row.keys() - {mask_key(row)}) for row in given):
-            raise Invalid(f"observation: must have the parts {', '.join(dict(parts))}")
-        pieces = [_shaped([row[name] for row in given], shape, f"observation.{name}") for name, shape in parts]
-        observations = np.concatenate([piece.reshape(len(given), -1) for piece in pieces], axis=1)
-    else:
-        observations = _shaped(given, spec.spaces.observation_shape, "observation")
-    if not cast:
-        return observations
-    if len(spec.inputs) == len(parts):
-        for name, piece in zip(spec.inputs, split(observations, parts), strict=True):
-            _cast(piece, runner.graph.session.inputs[name].dtype)
-    return _cast(observations, runner.dtype)
-
-
-def _shaped(given: Sequence[Any], shape: tuple[int, ...], name: str) -> Array:
     try:
-        array = np.array(given, None if isinstance(given[0], np.ndarray) else np.float64)
-    except (ValueError, TypeError):
-        raise Invalid(f"{name}: must be numbers of shape {list(shape)}") from None
-    if array.shape[1:] != shape:
-        raise Invalid(f"{name}: has shape {list(array.shape[1:])}, and the policy takes {list(shape)}")
-    return array
-
-
-def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
-    if array.dtype == dtype and dtype.itemsize < 8 and dtype.kind != "f":
-        return array
-    if np.count_nonzero(np.abs(array) <= _largest(dtype)) == array.size:  # a comparison with NaN is false
-        if dtype.kind == "f":
-            return array.astype(dtype, copy=False)
-        with np.errstate(invalid="ignore"):
-            if ((cast := array.astype(dtype)) == array).all():
-                return cast
-    raise Invalid(f"observation: must hold only finite numbers that fit {dtype}")
-
-
-@cache
-def _largest(dtype: np.dtype[Any]) -> np.float64:
-    """Integers pass through float64, on their way here and into the log."""
-    return np.float64(np.finfo(dtype).max if dtype.kind == "f" else 2**53 - 1)
+        observations = observations_of(given, runner.spec.spaces)
+        if observations.dtype.names or not cast:
+            return observations
+        if runner.spec.spaces.parts:
+            for name, rows in runner.graph.inputs_of(observations).items():
+                fitted(rows, runner.graph.session.inputs[name].dtype)
+        return fitted(observations, np.dtype(float) if runner.spec.taken else runner.dtype)
+    except BadInput as error:
+        raise Invalid(str(error)) from None

@@ -64,6 +64,7 @@ class Rewards:
         steps: Sequence[int | None] | None = None,
         event_ids: Sequence[str | None] | None = None,
         metrics: Sequence[Mapping[str, float] | None] | None = None,
+        positions: Sequence[int | None] | None = None,
         strict: bool = False,
     ) -> list[int]:
         """Takes all of the rewards or none. Returns the rows that are known to be too late.
@@ -71,6 +72,7 @@ class Rewards:
         If it is `strict`, a reward for a step that has had its own is a conflict, though it is still logged.
         The joiner matches them to their episodes, which may be another server's.
         """
+        metrics = metrics if positions is None else self._by_position(values, positions, metrics)
         placed = list(steps or repeat(None, len(episode_ids)))
         single, oldest = self.deployment.view.horizon == 1, self.episodes.tick_at(-self.window)
         first_steps, retried, too_late, refused = [], [], [], False
@@ -109,3 +111,21 @@ class Rewards:
         self.counts[LATE_REWARDS] += len(placed)
         self.counts[TOO_LATE] += len(too_late)
         return too_late
+
+    def _by_position(
+        self,
+        values: Sequence[float],
+        positions: Sequence[int | None],
+        metrics: Sequence[Mapping[str, float] | None] | None,
+    ) -> list[Mapping[str, float] | None]:
+        """A position's reward is a part of its slate's, and is also kept as the metric `position_N`."""
+        size, result = (
+            self.deployment.view.incumbent.runner.spec.spaces.slate_size,
+            list(metrics or repeat(None, len(values))),
+        )
+        for row, position in enumerate(positions):
+            if position is not None:
+                if position >= (size or 0):
+                    raise Invalid(f"position: must be from 0 to {size - 1}" if size else "position: needs slates", row)
+                result[row] = {**(result[row] or {}), f"position_{position}": values[row]}
+        return result

@@ -41,7 +41,8 @@ def create_app(
 ) -> Router:
     """`memory` is what this worker shares with others."""
     settings, deployment = workspace.settings.server, Follower(workspace)
-    common, experience = shared_memory.Shared(memory), ExperienceWriter(workspace.outbox)
+    common = shared_memory.Shared(memory)
+    experience = ExperienceWriter(workspace.outbox, deployment.view.incumbent.runner.spec.spaces.features)
     counted = metrics.Metrics(common.own_counts, common.all_counts)
     episodes = EpisodeTable(common.table, settings.episode_timeout)
     batcher = Batcher(Acting(deployment, episodes, experience, counted.counts), deployment)
@@ -89,8 +90,9 @@ def create_app(
     async def reward(request: Reward) -> dict[str, Any]:
         """A reward that arrives late."""
         metrics = [request.metrics] if request.metrics else None
+        positions = None if request.position is None else [request.position]
         too_late = rewards.late(
-            [request.episode_id], [request.value], [request.step], [request.event_id], metrics, True
+            [request.episode_id], [request.value], [request.step], [request.event_id], metrics, positions, True
         )
         return {"status": "too_late" if too_late else "accepted"}
 

@@ -1,5 +1,6 @@
 """The Open Inference Protocol, version 2: the deployed policy as the model `policy`."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from importlib.metadata import version as version_of
@@ -13,6 +14,7 @@ from fastapi.responses import JSONResponse
 from spar.arrays import Array
 from spar.policy.graph import split
 from spar.policy.runner import Runner
+from spar.policy.spec import Spec
 from spar.policy_server.engine.deployment import Deployment, Served
 from spar.policy_server.engine.rewards import Rewards
 from spar.policy_server.engine.steps import MAX_STEP, Answer, NotFound, Rejection, Row
@@ -99,10 +101,11 @@ def add_endpoints(
 def _outputs(runner: Runner, types: dict[str, np.dtype[Any]], answers: list[Answer]) -> dict[str, Array]:
     actions, _, ids, _, log_probs, states = zip(*answers, strict=True)
     action = next(iter(types))
-    outputs = {action: np.array(actions, types[action]), "episode_id": np.array(ids, object)}
+    outputs = {action: runner.actions.tensor(actions, types[action]), "episode_id": np.array(ids, object)}
     if runner.explores:
         outputs["log_prob"] = np.array(log_probs, float)
-    if size := runner.graph.state_size:
+    if runner.spec.states:
+        size = runner.graph.state_size
         # After a switch in mid-request these may be another graph's, and then the client starts afresh.
         rows = np.array([state if state and len(state) == size else [0] * size for state in states], np.float32)
         outputs |= zip(dict(runner.spec.states).values(), runner.graph.spread(rows).values(), strict=True)
@@ -134,8 +137,15 @@ def _metadata(served: Served) -> dict[str, Any]:
 
     spec, ports = served.runner.spec, served.runner.graph.session.inputs
     spaces = spec.spaces
-    own = [shape for _, shape in spaces.parts] if len(spec.inputs) == len(spaces.parts) else [spaces.observation_shape]
+    if spaces.features:
+        features = {own.name: (*[None] * own.ragged, *own.shape) for own in spaces.features}
+        own = [features[key] or ports[name].shape[1:] for name, key in zip(spec.inputs, spec.taken, strict=True)]
+    else:
+        own = [
+            rows.shape[1:] for rows in served.runner.graph.inputs_of(np.zeros((1, *spaces.observation_shape))).values()
+        ]
     shapes = {name: (None, *shape) for name, shape in zip(spec.inputs, own, strict=True)}
+    wanted = {name: (ports[name].dtype, shapes.get(name, ports[name].shape)) for name in ports} | _untaken(spec)
     output_shapes = {target: ports[source].shape for source, target in spec.states}
     types = _output_types(served.runner)
     output_shapes[next(iter(types))] = (None, *spaces.action_shape)
@@ -143,26 +153,52 @@ def _metadata(served: Served) -> dict[str, Any]:
         "name": MODEL,
         "versions": [str(served.version)],
         "platform": "onnx_onnxv1",
-        "inputs": [described(name, port.dtype, shapes.get(name, port.shape)) for name, port in ports.items()],
+        "inputs": [described(name, *own) for name, own in wanted.items()],
         "outputs": [described(name, dtype, output_shapes.get(name, (None,))) for name, dtype in types.items()],
     }
+
+
+def _untaken(spec: Spec) -> dict[str, tuple[np.dtype[Any], tuple[int | None, ...]]]:
+    """The parts of the observation that this version does not take. They are still logged, and others may take them."""
+    spaces, taken = spec.spaces, spec.taken or spec.flattened or spec.spaces.names
+    parts = {name: (np.dtype(float), (None, *shape)) for name, shape in spaces.parts}
+    features = {own.name: (own.value_type, (None, *[None] * own.ragged, *own.shape)) for own in spaces.features}
+    return {name: own for name, own in {**parts, **features}.items() if name not in taken}
+
+
+@lru_cache(1)
+def _inputs(runner: Runner) -> tuple[list[str], list[str], set[str]]:
+    """The inputs that carry the observation, those of them that the graph lacks, and those that may be left out."""
+    others = list(_untaken(runner.spec))
+    return (
+        [*runner.spec.inputs, *others],
+        others,
+        {own.name for own in runner.spec.spaces.features if own.fill is not None},
+    )
 
 
 def _rows(runner: Runner, request: Infer, echo: int | None) -> list[Row]:
     spec, ports = runner.spec, runner.graph.session.inputs
     given: dict[str, Array] = {tensor.name: vars(tensor)["data"] for tensor in request.inputs}
     mask = spec.mask or "action_mask"
-    if not {*spec.inputs} <= given.keys() <= {*ports, mask} or len(given) < len(request.inputs):
-        raise HttpError(400, f"The model's inputs are {', '.join(ports)}, and it needs {', '.join(spec.inputs)}.")
-    parts = [given[name] for name in spec.inputs]
+    inputs, others, optional = _inputs(runner)
+    if not {*inputs} - optional <= given.keys() <= {*ports, *others, mask} or len(given) < len(request.inputs):
+        needed = ", ".join(name for name in inputs if name not in optional)
+        raise HttpError(400, f"The model's inputs are {', '.join([*ports, *others])}, and it needs {needed}.")
+    parts = [given[name] for name in inputs if name in given]
     count = len(parts[0]) if parts[0].ndim else 0
     if not 0 < count <= MAX_ROWS or {part.shape[:1] for part in (*parts, given.get(mask, parts[0]))} != {(count,)}:
         raise HttpError(400, f"Every input's first axis must be the same batch, of 1 to {MAX_ROWS:,} rows.")
     observations: Any = parts[0]
-    if spec.flattened and observations.shape[1:] == spec.spaces.observation_shape:
-        parts = split(observations, spec.spaces.in_order(spec.flattened).parts)
-    if len(parts) == len(spec.spaces.parts):
-        names = spec.flattened or tuple(dict(spec.spaces.parts))
+    names = [*(spec.taken or spec.flattened or spec.spaces.names), *others]
+    if spec.flattened:
+        joined = tuple((key, dict(spec.spaces.parts)[key]) for key in spec.flattened)
+        if observations.shape[1:] != (size := sum(math.prod(shape) for _, shape in joined),):
+            raise HttpError(400, f"{inputs[0]}: must have {size} numbers in each row.")
+        parts[:1] = split(observations, joined)
+    elif spec.taken:
+        names = [key for key, name in zip(names, inputs, strict=True) if name in given]
+    if len(parts) == len(names):
         observations = [dict(zip(names, row, strict=True)) for row in zip(*parts, strict=True)]
     masks = (given[mask].reshape(count, -1) != 0).tolist() if mask in given else repeat(None)
     states = _states(runner, given, count) if spec.states and given.keys() & dict(spec.states) else repeat(None)

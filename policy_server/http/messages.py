@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictStr, model_validator
 from typing_extensions import TypeAliasType
 
 from spar.policy_server.engine.steps import MAX_STEP, Conflict, Invalid, NotFound, Rejection, TooManyEpisodes, TryAgain
@@ -15,8 +15,12 @@ _Vector = Annotated[list[StrictFloat], _FAIL_FAST]
 Tensor = TypeAliasType(
     "Tensor", "Annotated[_Vector | Annotated[list[Tensor], _FAIL_FAST] | StrictFloat | StrictBool, _IN_TURN]"
 )
+Texts = TypeAliasType("Texts", "Annotated[StrictStr | Annotated[list[Texts], _FAIL_FAST], _IN_TURN]")
+Value = Annotated[Tensor | Texts, _IN_TURN]
 Observation = Annotated[
-    Tensor | dict[str, Tensor], _IN_TURN, Field(description="Numbers, nested to the policy's shape, or its parts.")
+    Tensor | dict[str, Value] | Texts,
+    _IN_TURN,
+    Field(description="Numbers or text, nested to the policy's shape, or its named parts."),
 ]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Count = Annotated[int, Field(ge=0, le=MAX_STEP)]
@@ -141,6 +145,8 @@ class Reward(Request):
     event_id: Name | None = None
     """Events for one step combine by `task.reward_aggregation`, and one id counts once."""
     metrics: Metrics | None = None
+    position: Count | None = None
+    """In a slate: the position that earned it, counted from 0."""
 
 
 class RewardBatch(Batch):
@@ -151,6 +157,7 @@ class RewardBatch(Batch):
     steps: Annotated[list[Count | None], _REWARDS] | None = None
     event_ids: Annotated[list[Name | None], _REWARDS] | None = None
     metrics: Annotated[list[Metrics | None], _REWARDS] | None = None
+    positions: Annotated[list[Count | None], _REWARDS] | None = None
 
 
 class RewardsTaken(BaseModel):

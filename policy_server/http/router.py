@@ -16,6 +16,7 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
+from spar.features import MAX_LENGTH, TEXT
 from spar.ledger.access import is_local_caller
 from spar.policy_server.engine.steps import Invalid, NotFound, Rejection
 from spar.policy_server.follower import Follower
@@ -26,6 +27,7 @@ from spar.record import explain
 from spar.task import MAX_METRICS
 
 _SMALL_BYTES, _SPARE_VALUES, _MOST_REWARD_VALUES = 2**16, 2**17, 2**20
+_MOST_FEATURE_VALUES = 2**21
 _TENSORS = ("observation", "observations", "data")
 
 Headers = dict[bytes, bytes]
@@ -105,11 +107,19 @@ class Router:
         spaces, state = runners[0].spec.spaces, max(runner.graph.state_size for runner in runners)
         shape = list(spaces.observation_shape)
         row = math.prod(shape) * (1 + len(shape)) + 2 * (runners[0].actions.mask_size or 0) + state
+        row += sum((own.size + 1) * (1 + len(own.shape)) * (MAX_LENGTH if own.ragged else 1) for own in spaces.features)
         rows = MAX_ROWS if route.endswith(("/batch", "/infer")) else 1
         expected = f"{rows:,} observations of the shape {shape}"
         length = headers.get(b"inference-header-content-length", b"")
         end = int(length) if route.endswith("/infer") and length.isdigit() and len(length) < 10 else len(body)
         most = _SPARE_VALUES + rows * (row + 32 + MAX_METRICS)
+        if spaces.features:  # a comma in a text counts too
+            most = (
+                _MOST_FEATURE_VALUES
+                if any(own.dtype == TEXT for own in spaces.features)
+                else min(most, _MOST_FEATURE_VALUES)
+            )
+            expected = f"one request. The limit is {most:,}"
         if route == "/v1/rewards/batch":
             most, expected = _MOST_REWARD_VALUES, f"one batch of rewards. The limit is {_MOST_REWARD_VALUES:,}"
         if end > 2 * most and sum(body.count(mark, 0, end) for mark in b",[{") > most:
@@ -148,6 +158,8 @@ def _explained(error: ValidationError) -> str:
     for depth, name in enumerate(location[:-1]):
         if name in _TENSORS:
             where = ".".join(map(str, location[: depth + 1 + (name == "observations")]))
-            return f"{where}: must hold only finite numbers"
+            parts = (own["loc"][depth + 1 + (name == "observations") :] for own in problems)
+            where += next((f".{own[1]:.64}" for own in parts if len(own) > 1 and str(own[0]).startswith("dict")), "")
+            return f"{where}: must hold only finite numbers, or only text"
     in_a_row = error.title.endswith("Batch") and len(location) > 1 and isinstance(location[1], int)
     return f"Row {location[1]}: {explain(problems[:1])}" if in_a_row else explain(problems)

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -10,15 +11,16 @@ from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from spar.arrays import Array
-from spar.policy_server.http.messages import Count, HttpError, Name, Request, Tensor
+from spar.policy_server.http.messages import Count, HttpError, Name, Request, Value
 
 _HEADER_LENGTH = "inference-header-content-length"
 DATATYPES = {
     "BOOL": np.dtype(bool),
     **{f"{sign.upper()}INT{bits}": np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BYTES": np.dtype(object),
 }
-DATATYPE_OF = {dtype: name for name, dtype in DATATYPES.items()} | {np.dtype(object): "BYTES"}
+DATATYPE_OF = {dtype: name for name, dtype in DATATYPES.items()}
 
 
 class _Open(Request):
@@ -37,7 +39,7 @@ class Input(_Open):
     shape: Annotated[list[Count], Field(max_length=16)]
     datatype: Name
     parameters: TensorParameters | None = None
-    data: Tensor | None = None
+    data: Value | None = None
 
 
 class Wanted(_Open):
@@ -113,7 +115,7 @@ def reply(head: dict[str, Any], outputs: dict[str, Array], request: Infer) -> di
         array = outputs[name]
         output: dict[str, Any] = {"name": name, "shape": array.shape, "datatype": DATATYPE_OF[array.dtype]}
         if binary if own_choice is None else own_choice:
-            blobs.append(b"".join(map(_prefixed, array)) if array.dtype == object else array.tobytes())
+            blobs.append(b"".join(map(_prefixed, array.flat)) if array.dtype == object else array.tobytes())
             output["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
             output["data"] = array.ravel().tolist()
@@ -131,14 +133,30 @@ def _prefixed(text: str) -> bytes:
     return struct.pack("<I", len(content := text.encode())) + content
 
 
+def _texts(content: memoryview) -> Iterator[str]:
+    at = 0
+    while at < len(content):
+        start, at = at + 4, at + 4 + struct.unpack_from("<I", content, at)[0]
+        if at > len(content):
+            raise ValueError
+        yield str(content[start:at], "utf-8")
+
+
 def _array(tensor: Input, content: memoryview | None) -> Array:
     if tensor.datatype not in DATATYPES:
         raise HttpError(400, f"{tensor.name}: the datatype must be one of {', '.join(DATATYPES)}.")
     try:
         # JSON numbers are checked against the graph's own type later, so that nothing is rounded unseen.
-        array = np.array(tensor.data, float) if content is None else np.frombuffer(content, DATATYPES[tensor.datatype])
+        if tensor.datatype == "BYTES":
+            array = np.array(tensor.data if content is None else list(_texts(content)), object)
+            if not all(isinstance(text, str) for text in array.flat):
+                raise HttpError(400, f"{tensor.name}: with the datatype BYTES, its data must be text.")
+        else:
+            array = np.array(tensor.data) if content is None else np.frombuffer(content, DATATYPES[tensor.datatype])
+        if array.dtype.kind == "U":
+            raise HttpError(400, f"{tensor.name}: must hold only finite numbers, or have the datatype BYTES.")
         if (tensor.data is None and content is None) or not 0 < array.size == math.prod(tensor.shape):
             raise ValueError
         return array.reshape(tensor.shape)
-    except ValueError:
+    except (ValueError, struct.error):
         raise HttpError(400, f"{tensor.name}: its data must fill the shape {tensor.shape}, and not be empty.") from None

@@ -90,11 +90,17 @@ def end(
 
 
 def reward(
-    episode_id: str, value: float, *, step: int | None = None, event_id: str | None = None, metrics: Metrics = None
+    episode_id: str,
+    value: float,
+    *,
+    step: int | None = None,
+    event_id: str | None = None,
+    metrics: Metrics = None,
+    position: int | None = None,
 ) -> Call[bool]:
     """A late reward, for `step` or else the only step that lacks one. Returns false if it is known to be too late."""
     body = {"episode_id": episode_id, "step": step, "value": value, "event_id": event_id or _new_id()}
-    return bool((yield "/v1/rewards", body | _given(metrics=metrics))["status"] == "accepted")
+    return bool((yield "/v1/rewards", body | _given(metrics=metrics, position=position))["status"] == "accepted")
 
 
 def reward_many(
@@ -104,12 +110,15 @@ def reward_many(
     steps: Sequence[int | None] | None = None,
     event_ids: Sequence[str | None] | None = None,
     metrics: Sequence[Metrics] | None = None,
+    positions: Sequence[int | None] | None = None,
 ) -> Call[list[bool]]:
     """Late rewards in one request, which takes all or none. Returns false for each that is known to be too late."""
     if not len(episode_ids) and not len(values):
         return []
     batch, sent = _new_id()[:16], [None] * len(episode_ids) if event_ids is None else event_ids
-    body = {"episode_ids": episode_ids, "values": values, "steps": steps, "metrics": metrics}
+    body = {"episode_ids": episode_ids, "values": values, "steps": steps, "metrics": metrics} | _given(
+        positions=positions
+    )
     reply = yield "/v1/rewards/batch", body | {"event_ids": [own or f"{batch}-{at}" for at, own in enumerate(sent)]}
     in_time = [True] * len(episode_ids)
     for row in reply["too_late"]:

@@ -7,6 +7,17 @@ from spar.client import calls
 from spar.client.calls import Call, Reply
 from spar.errors import BadInput
 from spar.policy import masks
+from spar.vectors import (
+    autoreset_mode,
+    batched,
+    copies_in,
+    on_device_of,
+    on_host,
+    own_info,
+    row_of,
+    single_space,
+    typed,
+)
 
 
 def play(
@@ -18,19 +29,19 @@ def play(
     """
     if hasattr(env, "env_method"):
         raise BadInput("play takes a Gymnasium environment or vector environment, and not a VecEnv.")
-    if hasattr(env, "num_envs"):
+    if copies_in(env):
         return (yield from _play_vector(env, episodes, seed, unit, metrics))
     returns, method = [], masks.mask_method(env)
 
     def mask() -> Any:
-        return masks.find_mask(observation, info, method) if hasattr(env.action_space, "n") else None
+        return masks.find_mask(observation, info, method) if not hasattr(env.action_space, "low") else None
 
     for number in range(episodes):
         observation, info = env.reset(seed=None if number else seed)
         reply = yield from calls.start(observation, context=_text(info.get("context")), action_mask=mask(), unit=unit)
         returns.append(0.0)
         while True:
-            observation, reward, terminated, truncated, info = env.step(_typed(reply.action, env.action_space))
+            observation, reward, terminated, truncated, info = env.step(typed(reply.action, env.action_space))
             returns[-1] += float(reward)
             reported = _metrics_in(info, metrics)
             if terminated or truncated:
@@ -44,43 +55,49 @@ def _play_vector(
     env: Any, episodes: int, seed: int | None, unit: str | None, metrics: Sequence[str]
 ) -> Call[list[float]]:
     """An environment that has no episode left to play repeats its last action until the others are done."""
-    mode = getattr(env.metadata.get("autoreset_mode"), "value", "NextStep")
-    observations, together = env.reset(seed=seed)
-    infos = [_own_info(together, at) for at in range(env.num_envs)]
-    discrete = hasattr(env.single_action_space, "n")
-    method = _vector_mask_method(env) if discrete else None
-    actions, rewards = env.action_space.sample(), [0.0] * env.num_envs
-    lasts: list[Reply | None] = [None] * env.num_envs
+    mode, space, count = autoreset_mode(env), single_space(env, "action"), copies_in(env)
+    example, together = env.reset(seed=seed)
+    observations = on_host(example)
+    infos = [_own_info(together, at) for at in range(count)]
+    discrete = not hasattr(space, "low")
+    method = masks.vector_mask_method(env) if discrete else None
+    actions, rewards = [space.sample()] * count, [0.0] * count
+    lasts: list[Reply | None] = [None] * count
     returns: list[float] = []
     playing: dict[int, int] = {}  # maps an environment's index to its episode's index in `returns`
     resetting: list[int] = []
     while playing or len(returns) < episodes:
-        for at in range(env.num_envs):
+        for at in range(count):
             if at not in playing and at not in resetting and len(returns) < episodes:
                 playing[at] = len(returns)
                 returns.append(0.0)
         if playing:
-            rows, allowed = {at: _row(observations, at) for at in playing}, method() if method else [None] * len(lasts)
+            rows, allowed = (
+                {at: row_of(observations, at) for at in playing},
+                method() if method else [None] * len(lasts),
+            )
             found = {at: masks.find_mask(row, infos[at], None) if discrete else None for at, row in rows.items()}
             replies = yield from calls.step_many(
                 [lasts[at] for at in playing],
                 list(rows.values()),
                 [rewards[at] for at in playing],
                 contexts=[None if lasts[at] else _text(infos[at].get("context")) for at in playing],
-                action_masks=[allowed[at] if mask is None else mask for at, mask in found.items()],
+                action_masks=[masks.joined(allowed[at]) if mask is None else mask for at, mask in found.items()],
                 units=None if unit is None else [unit] * len(playing),
                 metrics=[_metrics_in(infos[at], metrics) if lasts[at] else None for at in playing] if metrics else None,
             )
             for at, reply in zip(playing, replies, strict=True):
                 lasts[at], actions[at] = reply, reply.action
-        observations, earned, terminated, truncated, together = env.step(actions)
+        *results, together = env.step(on_device_of(example, batched(actions, space)))
+        observations, earned, terminated, truncated = map(on_host, results)
         rewards, done = earned.tolist(), terminated | truncated
-        infos = [_own_info(together, at, metrics) for at in range(env.num_envs)]
+        infos = [_own_info(together, at, metrics) for at in range(count)]
         for at in list(playing):
             returns[playing[at]] += rewards[at]
             if done[at] and (last := lasts[at]):
-                final = together["final_obs"][at] if mode == "SameStep" else _row(observations, at)
-                info = _own_info(together.get("final_info", {}), at, metrics) if mode == "SameStep" else infos[at]
+                finals = together.get("final_obs") if mode == "SameStep" else observations
+                final = None if finals is None else row_of(on_host(finals), at)
+                info = _own_info(together.get("final_info", together), at, metrics)
                 reported = _metrics_in(info, metrics)
                 yield from calls.end(last, final, rewards[at], terminated=terminated[at], metrics=reported)
                 lasts[at] = None
@@ -88,37 +105,18 @@ def _play_vector(
         if mode == "NextStep":
             resetting = done.nonzero()[0].tolist()
         elif mode == "Disabled" and done.any():
-            observations, together = env.reset(options={"reset_mask": done})
+            example, together = env.reset(options={"reset_mask": done})
+            observations = on_host(example)
             infos = [_own_info(together, at) if done[at] else info for at, info in enumerate(infos)]
     return returns
 
 
-def _vector_mask_method(env: Any) -> Any:
-    """A function that gives every copy's mask, if they have `action_masks`."""
-    if not hasattr(core := env.unwrapped, "call"):
-        return masks.mask_method(core)
-    # Asking a copy in another process for an attribute that it lacks would end that process.
-    return (lambda: core.call(masks.METHOD)) if all(core.call("has_wrapper_attr", masks.METHOD)) else None
-
-
 def _own_info(infos: dict[str, Any], at: int, metrics: Sequence[str] = ()) -> dict[str, Any]:
-    """One copy's mask, context and metrics. A vector has zeros for copies that gave none, and says which in `_key`."""
-    keys = (key for key in (masks.mask_key(infos), "context", *metrics) if key in infos)
-    return {key: infos[key][at] for key in keys if key and (f"_{key}" not in infos or infos[f"_{key}"][at])}
+    return own_info(infos, at, (masks.mask_key(infos), "context", *metrics))
 
 
 def _metrics_in(info: dict[str, Any], names: Sequence[str]) -> calls.Metrics:
     return {name: float(info[name]) for name in names if name in info} or None
-
-
-def _typed(action: Any, space: Any) -> Any:
-    import numpy as np  # Gymnasium has brought it
-
-    return np.array(action, space.dtype) if space.shape else action
-
-
-def _row(batch: Any, at: int) -> Any:
-    return {name: part[at] for name, part in batch.items()} if isinstance(batch, dict) else batch[at]
 
 
 def _text(context: object) -> str | None:

@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from base64 import b64encode
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -48,7 +49,25 @@ class _Settings:
 
 
 def _encoded(body: dict[str, Any]) -> bytes:
-    return orjson.dumps(body, lambda array: array.tolist(), orjson.OPT_SERIALIZE_NUMPY)
+    if "observation" in body:
+        body = body | {"observation": _with_images(body["observation"])}
+    elif "observations" in body:
+        rows = body["observations"]
+        body = body | {"observations": rows if getattr(rows, "ndim", 4) < 4 else list(map(_with_images, rows))}
+    return orjson.dumps(body, _plain, orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _with_images(value: Any) -> Any:
+    """An array of bytes with three axes goes as base64, which is a third of the size and far quicker to read."""
+    if isinstance(value, dict):
+        return {name: _with_images(part) for name, part in value.items()}
+    if getattr(value, "ndim", 0) >= 3 and str(value.dtype) == "uint8":
+        return f"{'x'.join(map(str, value.shape))}:{b64encode(value.tobytes()).decode()}"
+    return value
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else value.tolist()
 
 
 def _blocking(call: Callable[P, Call[T]]) -> Callable[Concatenate["Client", P], T]:

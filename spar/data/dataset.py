@@ -81,13 +81,15 @@ class Dataset:
             episodes = replace(self.episodes, observations=observations, final_observations=finals)
             dataset = replace(self, episodes=episodes, layout=())
         dataset._require_fit(spaces)
-        return dataset
+        actions = action_space(spaces).validated(dataset.episodes.actions)
+        return replace(dataset, episodes=replace(dataset.episodes, actions=actions)) if spaces.labels else dataset
 
     def _require_fit(self, spaces: Spaces) -> None:
+        if self.episodes.observations.dtype.names and not spaces.features:
+            raise BadInput("The data set's observations have text or lists of several lengths, and the task's do not.")
         for name, found, wanted in (
             ("observations", self.episodes.observations.shape[1:], spaces.observation_shape),
             ("actions", self.episodes.actions.shape[1:], spaces.action_shape),
-        ):
+        )[bool(spaces.features) :]:  # features only give a mean return, and do not train
             if np.prod(found) != np.prod(wanted):
                 raise BadInput(f"The data set's {name} have shape {list(found)}, and the task's {list(wanted)}.")
-        action_space(spaces).validated(self.episodes.actions)

@@ -6,9 +6,9 @@ from typing import Any
 
 from spar.arrays import Array
 from spar.data import hdf5, steps
+from spar.data.cells import as_array
 from spar.data.dataset import Dataset
 from spar.data.parts import Layout
-from spar.data.tables import as_array
 from spar.episodes import Episodes
 
 

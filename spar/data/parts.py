@@ -1,6 +1,7 @@
 """Matching a file's named columns with the parts of a policy's observation."""
 
 import re
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -23,7 +24,7 @@ def column_order(layout: Layout, parts: Parts, ordered: bool) -> Array | None:
         return None
     names, keys = [name for name, _ in layout], list(dict(parts))
     cells = [np.arange(*span) for span in pairwise(accumulate((width for _, width in layout), initial=0))]
-    slots = [_slot_of(name, keys) for name in names]
+    slots = [slot_of(name, keys) for name in names]
     own = [at for at, name in enumerate(names) if slots[at] or name != mask_key(names)]
     if {slot and slot[0] for slot in (slots[at] for at in own)} == set(range(1, len(keys) + 1)):
         return np.concatenate([cells[at] for at in sorted(own, key=lambda at: slots[at] or ())])
@@ -38,10 +39,13 @@ def column_order(layout: Layout, parts: Parts, ordered: bool) -> Array | None:
     )
 
 
-def _slot_of(column: str, keys: list[str]) -> tuple[int, int] | None:
+def slot_of(column: str, keys: Sequence[str], prefixed: bool = True) -> tuple[int, int] | None:
     """For a column such as `goal`, `goal_0` or `obs.goal[0]`: its part, counted from 1, and its number in that."""
-    for prefix in ("", r".*[_./]"):
+    column = re.sub(r"[- ]", "_", column.strip())  # as converters write the names of inputs
+    for prefix in ("", r".*[_./]")[: 1 + prefixed]:
         for key in sorted(keys, key=len, reverse=True):
-            if match := re.fullmatch(rf"{prefix}{re.escape(key)}(?:[_.\[]?(\d+)\]?)?", column.strip(), re.IGNORECASE):
+            if match := re.fullmatch(
+                rf"{prefix}{re.escape(re.sub('[- ]', '_', key))}(?:[_.\[]?(\d+)\]?)?", column, re.IGNORECASE
+            ):
                 return keys.index(key) + 1, int(match[1] or 0)
     return None

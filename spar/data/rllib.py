@@ -14,6 +14,9 @@ from spar.data.boundaries import Columns
 from spar.data.dataset import Dataset
 from spar.errors import BadInput
 
+PICKLED = "is compressed with pickle, which spar does not load. Write it again with output_compress_columns=[]."
+UNSCALED = "Its actions are taken as they stand. RLlib logs them from −1 to 1 if normalize_actions was on."
+
 
 def is_batches(path: Path) -> bool:
     if path.suffix.lower() not in (".json", ".jsonl"):
@@ -27,7 +30,7 @@ def read(path: Path, horizon: int | None) -> Dataset:
     files = sorted(path.glob("*.json")) if path.is_dir() else [path]
     batches = [batch for file in files for batch in _batches(file)]
     if not batches:
-        raise BadInput("it is neither a Minari data set nor a folder of RLlib's JSON files.")
+        raise BadInput("it is not a Minari data set, or a folder of Parquet or of RLlib's JSON files.")
     columns = {role: np.concatenate([batch[role] for batch in batches]) for role in batches[0]}
     numbers = columns.pop("t", None)
     dataset = steps.as_dataset(columns, horizon, "RLlib")
@@ -37,7 +40,7 @@ def read(path: Path, horizon: int | None) -> Dataset:
         if len(firsts) == len(episodes):
             episodes = replace(episodes, complete=episodes.complete & (numbers[np.sort(firsts)] == 0))
     if columns["action"].dtype.kind == "f":
-        notes += ("Its actions are taken as they stand. RLlib logs them from −1 to 1 if normalize_actions was on.",)
+        notes += (UNSCALED,)
     return Dataset(episodes, dataset.format, notes)
 
 
@@ -55,8 +58,5 @@ def _batches(path: Path) -> Iterator[Columns]:
                 raise BadInput("it has several agents, and spar trains one policy on one agent's steps.")
             names = steps.roles_among(batch) | ({"t": "t"} if "t" in batch else {})
             if packed := [name for name in names.values() if isinstance(batch[name], str)]:
-                raise BadInput(
-                    f"{packed[0]} is compressed with pickle, which spar does not load. "
-                    "Write it again with output_compress_columns=[]."
-                )
+                raise BadInput(f"{packed[0]} {PICKLED}")
             yield {role: np.array(batch[name]) for role, name in names.items()}

@@ -13,18 +13,19 @@ from spar.errors import BadInput
 NAMES = {
     "observation": ("observations", "obs", "state", "states"),
     "action": ("actions", "acts"),
-    "reward": ("rewards", "rews"),
+    "reward": ("rewards", "rews", "next.reward"),
     "next_observation": ("next_observations", "next_obs", "new_obs", "next_state", "next_states"),
     "terminated": ("terminals", "terminal", "terminateds", "terminations"),
     "truncated": ("timeouts", "timeout", "truncateds", "truncations"),
-    "done": ("dones",),
+    "done": ("dones", "next.done"),
     "episode_end": ("episode_terminals",),
     "episode_start": ("episode_starts",),
-    "episode_id": ("episode_ids", "eps_id", "episode"),
+    "episode_id": ("episode_ids", "eps_id", "episode", "episode_index"),
     "environment": ("env_id", "env_idx", "env_index"),
-    "step": ("timestep",),
+    "step": ("timestep", "frame_index"),
     "log_prob": ("action_logp",),
-    "probability": ("action_prob",),
+    "probability": ("action_prob", "propensity_score", "pscore"),
+    "position": (),
 }
 """Each column's role, with the other names that it goes by. `done` is either of `terminated` and `truncated`."""
 REQUIRED = ("observation", "action", "reward")
@@ -34,7 +35,11 @@ FLAGS = ("terminated", "truncated", "done", "episode_end", "episode_start")
 
 
 def roles_among(names: Collection[str]) -> dict[str, str]:
-    found = {role: [name for name in (role, *others) if name in names] for role, others in NAMES.items()}
+    found = {
+        role: [name for name in (role, *others) if name in names]
+        for role, others in NAMES.items()
+        if role != "position"
+    }
     if missing := [NAMES[role][0] for role in REQUIRED if not found[role]]:
         raise BadInput(f"it lacks the column {', '.join(missing)}. It has: {', '.join(names)[:200]}.")
     return {role: own[0] for role, own in found.items() if own}
@@ -95,7 +100,7 @@ def _log_probs(columns: Columns) -> Array | None:
 def _checked(columns: Columns) -> Columns:
     rows, checked = len(np.atleast_1d(columns["observation"])), {}
     for role, column in columns.items():
-        if column.dtype.kind not in "fiub" and role not in LABELS:
+        if column.dtype.kind not in "fiub" + {"observation": "V", "action": "O"}.get(role, "") and role not in LABELS:
             raise BadInput(f"each {role} must be numbers.")
         if column.shape[:1] != (rows,):
             raise BadInput(f"{role} has shape {list(column.shape)}, but there are {rows:,} observations.")

@@ -42,6 +42,8 @@ class Columns(TypedDict, total=False):
     """None for a late reward that named no step, unless the server knew that there was only one."""
     version: Column[int]
     observation: Array | None
+    features: Any
+    """Where observations have features, their `Layout`. The writer adds it."""
     action: Array | None
     action_mask: Array | None
     log_prob: Column[float]
@@ -89,7 +91,7 @@ class Start(NamedTuple):
 def frame(columns: Columns) -> bytes:
     head: Frame = {"arrays": (described := {})}
     arrays = []
-    for name, column in columns.items():
+    for name, column in (_by_feature(columns) if "features" in columns else columns).items():
         if type(column) is np.ndarray:
             described[name] = _type_name(column.dtype), column.nbytes
             arrays.append(column.tobytes())
@@ -98,6 +100,18 @@ def frame(columns: Columns) -> bytes:
     text = orjson.dumps(head)
     content = b"".join((text, *arrays))
     return HEADERS[FORMAT].pack(len(text), len(content) - len(text), zlib.crc32(content)) + content
+
+
+def _by_feature(columns: Columns) -> Frame:
+    """`.NAME` has a feature's values for all rows in turn, and `#NAME` how many entries each row has."""
+    spread: Frame = dict(columns)
+    batch = spread.pop("observation", None)
+    for name in () if batch is None else batch.dtype.names:
+        values = batch[name]
+        if values.dtype == object and type(values[0]) is np.ndarray:
+            spread[f"#{name}"], values = list(map(len, values)), np.concatenate(values.tolist(), axis=None)
+        spread[f".{name}"] = values.tolist() if values.dtype == object else values
+    return spread
 
 
 @cache
@@ -124,7 +138,7 @@ def frames(file: IO[bytes]) -> Iterator[Frame]:
             return
         for name, (dtype, size) in columns.pop("arrays").items():
             array = np.frombuffer(content[text : (text := text + size)], dtype)
-            columns[name] = array.reshape(len(columns["episode_id"]), -1)
+            columns[name] = array if name.startswith(".") else array.reshape(len(columns["episode_id"]), -1)
         yield columns
 
 

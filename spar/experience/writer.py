@@ -13,7 +13,10 @@ from io import FileIO
 from pathlib import Path
 from typing import Unpack
 
+import orjson
+
 from spar.experience.segments import FORMAT, SEGMENT_BYTES, SEGMENT_SECONDS, Columns, frame
+from spar.features import Features
 from spar.system import clocks
 from spar.system.files import require_room
 
@@ -24,10 +27,12 @@ _CHECK_BYTES = 2**18
 
 
 class ExperienceWriter:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, features: Features = ()) -> None:
         self.problem: str | None = None
         """Why the last records could not be written."""
         self._folder = folder
+        layout = [(own.name, own.dtype, own.shape, own.ragged) for own in features]
+        self._layout = orjson.Fragment(orjson.dumps(layout)) if features else None
         self._file: FileIO | None = None
         self._path = folder
         self._closes_at, self._size = 0.0, 0
@@ -39,6 +44,8 @@ class ExperienceWriter:
         with self._lock:
             columns["time"] = time.time()
             columns["steady"] = now = clocks.steady()
+            if self._layout is not None:
+                columns["features"] = self._layout
             content = frame(columns)
             try:
                 if self._file is None or now >= self._closes_at or self._size >= SEGMENT_BYTES:

@@ -49,6 +49,8 @@ class Extent(BaseModel):
     sealing: int = 0
     """Where the next file ends, once that is decided. Whoever then writes it writes the same rows."""
     unsealed_since: int = 0
+    observed: str = ""
+    """The Arrow schema of an observation in hexadecimal, once one has been seen that is not a list of doubles."""
 
 
 class Checkpoint(BaseModel):

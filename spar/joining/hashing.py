@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from spar.arrays import Array
+from spar.arrays import Array, spans
 
 _ODD, _SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 _MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
@@ -31,13 +32,27 @@ def hash_texts(texts: Any, seeds: Array | int) -> Array:
     return _mixed(hashes).view(np.int64)
 
 
-def hash_lists(lists: Any) -> Array:
-    """32 bits for each list of doubles in an Arrow array, and zero for a null."""
+def hash_observations(lists: Any) -> Array:
+    """32 bits for each observation in an Arrow array, and zero for a null."""
     hashes, given = np.zeros(len(lists), np.int32), lists.is_valid().to_numpy(zero_copy_only=False)
-    rows = lists.flatten().to_numpy().view(np.uint64).reshape(given.sum(), -1)
+    if pa.types.is_struct(lists.type):
+        rows = np.column_stack([_hash_values(own) for own in lists.filter(given).flatten()])
+    else:
+        rows = _hash_values(lists.flatten()).reshape(given.sum(), -1)
     weights = _mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
     hashes[given] = (np.einsum("ij,j->i", rows ^ (rows >> _SHIFT), weights) >> _SHIFT).astype(np.int32)
     return hashes
+
+
+def _hash_values(values: Any) -> Array:
+    """64 bits for each number, text or list."""
+    if pa.types.is_string(values.type):
+        return hash_texts(values, 0).view(np.uint64)
+    if not pa.types.is_list(values.type):
+        return np.asarray(values.to_numpy(zero_copy_only=False).astype(float, copy=False).view(np.uint64))
+    lengths, each = values.value_lengths().to_numpy().astype(int), _hash_values(values.flatten())
+    placed = _mixed(each + spans(np.zeros_like(lengths), lengths).view(np.uint64))
+    return np.add.reduceat(placed, np.cumsum(lengths) - lengths) if len(placed) else placed
 
 
 def hash_pairs(values: Array, counts: Array) -> Array:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from spar.arrays import Array
 from spar.columns import Table, cells, entries, matrix, numbers, present
 from spar.episodes import Episodes
+from spar.feature_columns import observations_in
 from spar.joining import endings
 from spar.joining.endings import End
 from spar.scoring import UNBOUNDED, Scores, score
@@ -104,10 +105,17 @@ class Outcomes:
             given = matrix(column.flatten(), absent)
             return self._spread(given, column, absent) if given.shape[1] else None
 
-        observations, actions = (
-            np.zeros((steps, 0)) if (own := wide(n)) is None else own for n in ("observations", "actions")
+        actions = np.zeros((steps, 0)) if (own := wide("actions")) is None else own
+        seen, finals = cells(rows, "observations"), cells(rows, "final_observation")
+        if seen is not None and pa.types.is_struct(seen.type.value_type):
+            observations = observations_in(seen.flatten())
+        else:
+            observations = np.zeros((steps, 0)) if (own := wide("observations")) is None else own
+        finals = (
+            np.zeros((len(rows), *observations.shape[1:]), observations.dtype)
+            if finals is None
+            else observations_in(finals)
         )
-        finals = cells(rows, "final_observation")
         metrics = {name: self.metric(name, metric) for name, metric in requirements.needed_metrics.items()}
         if requirements.bad_event in metrics:
             flagged = metrics[requirements.bad_event] != 0
@@ -123,7 +131,7 @@ class Outcomes:
                 wide("action_masks", True),
             ),
             lengths=self.lengths,
-            final_observations=np.zeros((len(rows), observations.shape[1])) if finals is None else matrix(finals),
+            final_observations=finals,
             has_final=present(rows, "final_observation"),
             terminated=self.ending == End.TERMINATED,
             complete=self.complete,

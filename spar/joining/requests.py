@@ -13,7 +13,7 @@ from spar.columns import Table, cells, numbers, present, table_of
 from spar.joining import endings
 from spar.joining.clock import SECOND, nanoseconds
 from spar.joining.endings import End
-from spar.joining.hashing import hash_lists
+from spar.joining.hashing import hash_observations
 from spar.joining.id_state import IdState
 from spar.settings import Settings
 
@@ -66,7 +66,7 @@ class Requests:
         self.reward = self._laid(numbers(records, "previous_reward", np.nan), np.nan)
         self.has_reward = ~np.isnan(self.reward)
         observations = cells(records, "observation") if (self.new & ~self.anonymous).any() else None
-        hashes = np.zeros(len(records), np.int32) if observations is None else hash_lists(observations)
+        hashes = np.zeros(len(records), np.int32) if observations is None else hash_observations(observations)
         self.observation_hash = self._laid(hashes, known.observation_hash)
 
     def match(self, rewarded: Array) -> None:

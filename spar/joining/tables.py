@@ -85,12 +85,26 @@ class TableWriter:
             extent.sealing = extent.rows
         return extent.sealing > extent.sealed
 
+    def _with_observations(self, schema: Any, rows: Table) -> Any:
+        """All files have the same type for them, also one that has none."""
+        types = dict(zip(rows.schema.names, rows.schema.types, strict=True))
+        kinds = [types["observations"].value_type] if "observations" in types else []
+        kinds += [types["final_observation"]] if "final_observation" in types else []
+        if kinds:
+            self._extent.observed = "" if _NUMBERS in kinds else pa.schema({"": kinds[0]}).serialize().hex().decode()
+        if not self._extent.observed:
+            return schema
+        (kind,) = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self._extent.observed))).types
+        changed = {"observations": pa.list_(kind), "final_observation": kind}
+        return pa.schema({own.name: changed.get(own.name, own.type) for own in schema})
+
     def seal(self) -> bool:
         """Writes the planned file, if there is one."""
         extent, schema = self._extent, SCHEMAS[self._name]
         if extent.sealing <= extent.sealed:
             return False
         rows, sink = self.tail.between(extent.sealed, extent.sealing - 1), pa.BufferOutputStream()
+        schema = self._with_observations(schema, rows) if self._name == EPISODES else schema
         size = max(len(rows) * _GROUP_BYTES // rows.nbytes, 1)
         for own in schema:  # so that users see a zero or a false, where the joiner leaves such a column out
             if own.type in (_COUNT, _FLAG) and own.name not in ("step", "split", "window"):

@@ -11,6 +11,8 @@ from contextlib import suppress
 import onnx
 import onnx.inliner
 
+from spar.features import MAX_LENGTH
+from spar.policy.classifiers import classes_of
 from spar.policy.editing import attributes_of
 from spar.policy.sampling import draws_random_numbers
 
@@ -72,14 +74,53 @@ def _shapes(outline: onnx.ModelProto, rows: int) -> dict[str, list[int]]:
     model = onnx.ModelProto()
     model.CopyFrom(outline)
     for port in model.graph.input:
-        for size in [size for size in port.type.tensor_type.shape.dim if size.dim_value <= 0][:1]:
+        sizes = port.type.tensor_type.shape.dim
+        ragged = len(sizes) > 1 and sizes[1].dim_value <= 0 and all(size.dim_value > 0 for size in sizes[2:])
+        if ragged:  # a list in each row. The runner sees to it that none is longer.
+            sizes[1].dim_value = max(MAX_LENGTH, rows)
+        for size in [size for size in sizes if size.dim_value <= 0][:1]:
             size.dim_value = rows
-    if any(opset.version < 15 for opset in model.opset_import if not opset.domain):
+    old = any(opset.version < 15 for opset in model.opset_import if not opset.domain)
+    if old and not any(node.domain for node in model.graph.node):
         with suppress(RuntimeError):  # older operators do not pass computed shapes on
             for port in model.graph.output:
                 port.type.tensor_type.SetInParent()
             model = onnx.version_converter.convert_version(model, 15)
-    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    while True:
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        if not _fill_in_classical(model.graph, shapes := _known_shapes(model.graph)):
+            return shapes
+
+
+def _fill_in_classical(graph: onnx.GraphProto, shapes: dict[str, list[int]]) -> bool:
+    """Gives shapes to the outputs of classical operators, which ONNX leaves out. Returns whether there were any."""
+    new: dict[str, list[int]] = {}
+    for node in graph.node:
+        if node.domain == "ai.onnx.ml" and not shapes.keys() >= {*node.output} and shapes.keys() >= {*node.input}:
+            new |= dict(zip(node.output, _classical_shapes(node, [shapes[name] for name in node.input]), strict=False))
+    ports = {port.name: port for port in (*graph.value_info, *graph.output)}
+    for name in new.keys() - shapes.keys():
+        port = ports.get(name) or graph.value_info.add(name=name)
+        kind = port.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
+        port.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, new[name]))
+    return bool(new.keys() - shapes.keys())
+
+
+def _classical_shapes(node: onnx.NodeProto, inputs: list[list[int]]) -> list[list[int]]:
+    given, shape = {own.name: own for own in node.attribute}, inputs[0]
+    rows = shape[0] if len(shape) > 1 else 1
+    if node.op_type in ("Scaler", "Normalizer", "Imputer", "Binarizer", "CategoryMapper", "LabelEncoder"):
+        return [shape]
+    if node.op_type in ("TreeEnsembleClassifier", "LinearClassifier"):
+        return [[rows], [rows, len(classes_of(node))]]
+    if node.op_type in ("TreeEnsembleRegressor", "LinearRegressor"):
+        return [[rows, max((given[name].i for name in given.keys() & {"n_targets", "targets"}), default=1)]]
+    if node.op_type == "ArrayFeatureExtractor":
+        return [[*(shape[:-1] or [1]), math.prod(inputs[1])]]
+    return []
+
+
+def _known_shapes(graph: onnx.GraphProto) -> dict[str, list[int]]:
     shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
     for port in (*graph.input, *graph.value_info, *graph.output):
         sizes = port.type.tensor_type.shape.dim
@@ -92,7 +133,9 @@ def _products(node: onnx.NodeProto, inputs: list[list[int]], output: list[int]) 
     """An upper bound on the node's multiplications, beyond those in proportion to its tensors."""
     kind, size = node.op_type, math.prod(output)
     if node.domain == "ai.onnx.ml":
-        return float(math.prod(inputs[0]) * node.ByteSize())
+        # A row meets each weight, or each node of a tree, at most once.
+        whole_rows = kind.startswith(("Tree", "Linear")) and len(inputs[0]) == 2
+        return float(math.prod(inputs[0][:1] if whole_rows else inputs[0]) * node.ByteSize() / (4 if whole_rows else 1))
     if node.domain not in ("", "ai.onnx"):
         return math.inf
     if kind in _LINEAR:

@@ -11,7 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from spar.errors import BadInput
 from spar.policy.actions import action_space
-from spar.policy.editing import Builder, editable
+from spar.policy.adapting import SHOWN
+from spar.policy.editing import Builder, editable, opset_of
 from spar.policy.sampling import bodies, draws_random_numbers
 from spar.policy.spec import Policy, Spec
 from spar.system.files import write_durably
@@ -55,7 +56,12 @@ def needs_export(policy: Policy) -> bool:
     spec, model = policy.spec, onnx.load_from_string(policy.graph)
     space = action_space(spec.spaces, spec.output_kind)
     name, _ = space.served_output(spec.output, _output_type(model, spec.output), explores=False)
-    return bool(spec.spaces.low) or name != spec.output or spec.batching == "row_by_row" or spec.exploration != "none"
+    return (
+        bool(spec.spaces.low or spec.chunk_steps)
+        or name != spec.output
+        or spec.batching == "row_by_row"
+        or spec.exploration != "none"
+    )
 
 
 def exported(policy: Policy) -> onnx.ModelProto:
@@ -64,14 +70,23 @@ def exported(policy: Policy) -> onnx.ModelProto:
     graph = model.graph
     ports = {port.name: port for port in graph.output}
     actions, dtype = action_space(spec.spaces, spec.output_kind), _output_type(model, spec.output)
-    new = Builder("spar.export")
+    new = Builder("spar.export", opset_of(model))
     name, served = actions.served_output(spec.output, dtype, explores=False)
     _drop_seeds(graph)
     action = ports[spec.output]
-    if result := actions.export(new, raw := "spar.raw_output", dtype, partial(_mask, new, model, spec)):
+    scores = raw = "spar.raw_output"
+    if spec.scores_rows:
+        scores = new.reshape(raw, 1, -1)
+    elif spec.chunk_steps:
+        scores = new.columns(raw, range(spec.chunk_steps))
+    if result := actions.export(new, scores, dtype, partial(_mask, new, model, spec)):
         _rename(graph, spec.output, raw)
         _rename(graph, name, "spar.namesake")
-        shape = [*[-1] * (spec.batching != "unbatched"), *spec.spaces.action_shape]
+        shape = [
+            *[-1] * (spec.batching != "unbatched"),
+            *[spec.chunk_steps] * bool(spec.chunk_steps),
+            *spec.spaces.action_shape,
+        ]
         new.add("Reshape", result, np.array(shape, np.int64), output=name)
         sizes = ["batch" if size < 0 else size for size in shape]
         action = helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(served), sizes)
@@ -79,11 +94,13 @@ def exported(policy: Policy) -> onnx.ModelProto:
     outputs = [action, *(ports[target] for _, target in spec.states if target != name)]
     graph.ClearField("output")
     graph.output.extend(outputs)
-    if spec.batching == "row_by_row":  # its rows affect each other, so it must be given one at a time
+    if (
+        spec.batching == "row_by_row" and not spec.scores_rows
+    ):  # its rows affect each other, so it must be given one at a time
         for port in (port for port in graph.input if port.name in spec.inputs):
             port.type.tensor_type.shape.dim[0].dim_value = port.type.tensor_type.shape.dim[0].dim_value or 1
     facts = {"spar.digest": policy.digest, "spar.exploration": exploration_of(spec)}
-    helper.set_model_props(model, {entry.key: entry.value for entry in model.metadata_props} | facts)
+    helper.set_model_props(model, {own.key: own.value for own in model.metadata_props if own.key != SHOWN} | facts)
     return model
 
 

@@ -10,7 +10,7 @@ from spar.errors import BadInput, first_line
 from spar.policy.noise import KEYS
 from spar.policy.sandbox import Sandbox
 from spar.policy.sessions import LocalSession, PolicyFault, Port, Session
-from spar.policy.spec import Mapping, Parts
+from spar.policy.spec import Mapping, Parts, Spaces
 
 
 def open_session(content: bytes, *, samples: bool = False, max_rows: int | None = None) -> Session:
@@ -60,8 +60,9 @@ class Graph:
     A row's state is one vector: all of the graph's recurrent inputs, flattened and joined.
     """
 
-    def __init__(self, session: Session, mapping: Mapping, parts: Parts) -> None:
-        self.session, self._mapping, self._parts = session, mapping, parts
+    def __init__(self, session: Session, mapping: Mapping, spaces: Spaces) -> None:
+        self.session, self._mapping, self._spaces = session, mapping, spaces
+        self._taken = mapping.taken or (spaces.names if len(mapping.inputs) == len(spaces.parts) else ())
         self._outputs = [mapping.output, *(target for _, target in mapping.states)]
         self._unused_inputs = session.inputs.keys() - {*mapping.inputs, mapping.mask, *dict(mapping.states)}
         self._fixed_batch = None if mapping.batching == "unbatched" else session.inputs[mapping.inputs[0]].shape[0]
@@ -81,6 +82,20 @@ class Graph:
             results.append([part[:wanted] for part in chunk])
         outputs, following = map(np.concatenate, zip(*results, strict=True))
         return outputs, following
+
+    def inputs_of(self, observations: Array) -> dict[str, Array]:
+        """The rows that each of the observation's inputs takes, in whatever type they have."""
+        mapping, spaces = self._mapping, self._spaces
+        if not (self._taken or mapping.flattened):
+            return {mapping.inputs[0]: observations}
+        pieces = dict(zip(spaces.names, split(observations, spaces.parts), strict=True))
+        if mapping.flattened:
+            return {
+                mapping.inputs[0]: np.hstack(
+                    [pieces[name].reshape(len(observations), -1) for name in mapping.flattened]
+                )
+            }
+        return {name: pieces[key] for name, key in zip(mapping.inputs, self._taken, strict=True)}
 
     def spread(self, states: Array) -> dict[str, Array]:
         """Rows of states as the graph's own recurrent inputs."""
@@ -113,14 +128,9 @@ class Graph:
 
     def _feeds(self, observations: Array, masks: Array | None, states: Array, keys: Array | None) -> dict[str, Array]:
         mapping, ports, count = self._mapping, self.session.inputs, len(observations)
-        if mapping.flattened:
-            pieces = dict(zip(dict(self._parts), split(observations, self._parts), strict=True))
-            feeds = {mapping.inputs[0]: np.hstack([pieces[name].reshape(count, -1) for name in mapping.flattened])}
-        elif len(mapping.inputs) == len(self._parts):
-            parts = zip(mapping.inputs, split(observations, self._parts), strict=True)
-            feeds = {name: np.ascontiguousarray(part, ports[name].dtype) for name, part in parts}
-        else:
-            feeds = {mapping.inputs[0]: observations}
+        feeds = self.inputs_of(observations)
+        if self._taken or observations.ndim == 1:
+            feeds = {name: self._for_port(name, rows) for name, rows in feeds.items()}
         if mapping.batching == "unbatched":
             feeds = {name: rows[0, ...] for name, rows in feeds.items()}
         if mapping.mask:
@@ -133,6 +143,12 @@ class Graph:
         for name in self._unused_inputs:
             feeds[name] = np.zeros(ports[name].sized(count), ports[name].dtype)
         return feeds
+
+    def _for_port(self, name: str, rows: Array) -> Array:
+        """A column of single values is a matrix to some graphs."""
+        port = self.session.inputs[name]
+        rows = np.ascontiguousarray(rows, port.dtype)
+        return rows[..., None] if rows.ndim == len(port.shape) - 1 and port.shape[-1] == 1 else rows
 
     def _layout(self, port: Port) -> tuple[int, tuple[int, ...]]:
         """A recurrent input's batch axis, and its shape without it. Recurrent layers take [layers, batch, size]."""

@@ -9,14 +9,19 @@ import onnx
 
 from spar.arrays import Array
 from spar.errors import BadInput, first_line
-from spar.policy.actions import action_space, kind_of_output
+from spar.policy.actions import action_space
+from spar.policy.adapting import adapted
+from spar.policy.categories import Cell, categories_in
 from spar.policy.exported import certified_graph
 from spar.policy.graph import Graph, open_session
+from spar.policy.graphs import graph_for
 from spar.policy.mapping import find_mapping, is_mask_name
 from spar.policy.masks import mask_key
-from spar.policy.runner import example_rows, rows_are_independent
-from spar.policy.sessions import PolicyFault, Port, Session
-from spar.policy.spec import Mapping, Parts, Policy, Spaces, Spec
+from spar.policy.observing import observed
+from spar.policy.outputs import Output, actions_for
+from spar.policy.probing import LENGTH, example_rows, rows_are_independent
+from spar.policy.sessions import PolicyFault, Session
+from spar.policy.spec import Mapping, Policy, Spaces, Spec
 from spar.settings import PolicySettings
 
 log = logging.getLogger(__name__)
@@ -60,24 +65,36 @@ def read_policy(path: Path, settings: PolicySettings, spaces: Spaces | None = No
 
 
 def make_policy(content: bytes, settings: PolicySettings, spaces: Spaces | None = None) -> Policy:
+    try:
+        model = onnx.load_from_string(content)
+    except Exception as error:
+        raise BadInput(f"it is not an ONNX model that spar can run ({first_line(error)})") from None
+    shown, edited = adapted(model, settings, spaces)
+    content, settings = (
+        model.SerializeToString() if edited else content,
+        settings.replace(output=shown.output or settings.output),
+    )
     session = open_session(content)
     spaces = spaces and _without_mask(spaces, session, settings)
-    mapping = find_mapping(content, session, settings, spaces)
+    mapping = find_mapping(model, session, settings, spaces)
     session = open_session(content, samples=True) if mapping.samples else session
-    shape, parts = _observation(session, mapping, spaces)
-    sample = _sample_output(Graph(session, mapping.replace(batching=_alone(mapping)), parts), mapping, shape)
+    mapping, seen = observed(session.inputs, mapping, settings, spaces)
+    mapping = mapping.replace(categories=categories_in(model, _cells(session, mapping, seen)))
+    seen = seen.replace(items=seen.items or _scored_lists(session, mapping, seen))
+    sample = _sample_output(session, mapping, seen)
     # Whether a sampling graph's values hold in a batch depends on how spar supplies its draws, so its runner checks.
-    batched = mapping.batching == "batched"
-    if batched and not rows_are_independent(session, mapping, shape, parts, only_shapes=mapping.samples):
+    if mapping.batching == "batched" and not rows_are_independent(session, mapping, seen, only_shapes=mapping.samples):
         mapping = mapping.replace(batching="row_by_row")
-    kind = kind_of_output(mapping.output, sample.dtype, bool(mapping.mask), spaces)
     mask_size = session.inputs[mapping.mask].sized(1)[-1] if mapping.mask else None
-    actions = kind(spaces or kind.of_output(Spaces(observation_shape=shape), sample.shape[1:], mask_size))
-    actions.check_output(sample.shape[1:], mask_size)
+    actions, chunk_steps = actions_for(model, Output(mapping.output, sample, mask_size, shown), settings, seen, spaces)
+    if (chunk_steps or mapping.scores_rows) and mapping.states:
+        raise BadInput("spar cannot serve a recurrent policy that gives chunks, or that scores an item in each row.")
+    if mapping.scores_rows and mapping.samples:
+        raise BadInput(f"{SAMPLES}. A graph that scores an item in each row must be deterministic.")
     limits = settings.action_low, settings.action_high
     spaces = actions.spaces if limits == (None, None) else actions.narrowed(*limits)
-    spaces = spaces.replace(parts=parts, gymnasium_order=())
-    policy = Policy(content, Spec(**mapping.model_dump(), output_kind=kind.name, spaces=spaces))
+    fields = mapping.replace(chunk_steps=chunk_steps).model_dump()
+    policy = Policy(content, Spec(**fields, output_kind=actions.output_kind, spaces=spaces))
     if settings.exploration == "none":
         return policy
     if mapping.samples:
@@ -96,46 +113,38 @@ def _without_mask(spaces: Spaces, session: Session, settings: PolicySettings) ->
     return spaces.replace(parts=parts, observation_shape=(sum(math.prod(shape) for _, shape in parts),))
 
 
-def _alone(mapping: Mapping) -> str:
-    return "row_by_row" if mapping.batching == "batched" else mapping.batching
+def _cells(session: Session, mapping: Mapping, spaces: Spaces) -> dict[str, list[Cell]]:
+    if spaces.features:
+        sizes = {own.name: own.size for own in spaces.features}
+        return {
+            name: [(key, at) for at in range(sizes[key])]
+            for name, key in zip(mapping.inputs, mapping.taken, strict=True)
+        }
+    places = np.arange(math.prod(spaces.observation_shape)).reshape(1, *spaces.observation_shape)
+    inputs = Graph(session, mapping, spaces).inputs_of(places)
+    return {name: [("", at) for at in own.ravel().tolist()] for name, own in inputs.items()}
 
 
-def _sample_output(graph: Graph, mapping: Mapping, shape: tuple[int, ...]) -> Array:
-    """The output for an observation of zeros. Raises unless the same input gives the same output."""
-    rows = example_rows(graph, mapping, shape).take(np.zeros(2, int))
-    rows = rows._replace(observations=np.zeros_like(rows.observations), states=np.zeros_like(rows.states))
-    outputs, _ = graph.run(rows)
+def _scored_lists(session: Session, mapping: Mapping, spaces: Spaces) -> tuple[str, ...]:
+    """The features that are lists, if the graph gives a number for each of their entries."""
+    lists = tuple(own.name for own in spaces.features if own.ragged)
+    try:
+        scored = lists and all(_sample_output(session, mapping, spaces, n)[0].size == n for n in (LENGTH, LENGTH + 2))
+    except PolicyFault as fault:
+        raise BadInput(
+            f"{', '.join(lists)} must have a fixed size, or give --env: with {LENGTH} entries, {fault}"
+        ) from None
+    return lists if scored else ()
+
+
+def _sample_output(session: Session, mapping: Mapping, spaces: Spaces, length: int = LENGTH) -> Array:
+    """The output for a blank observation. Raises unless the same input gives the same output."""
+    graph = graph_for(
+        session, mapping.replace(batching="row_by_row") if mapping.batching == "batched" else mapping, spaces
+    )
+    outputs, _ = graph.run(example_rows(graph, mapping, spaces, blank=True, length=length))
+    if outputs.dtype == object:
+        raise BadInput("its output is text, and spar cannot find its classes. Export it with its probabilities.")
     if not np.array_equal(outputs[0], outputs[1], equal_nan=True):
         raise BadInput("it draws random numbers in a way that spar cannot control, such as inside a Scan.")
     return outputs
-
-
-def _observation(session: Session, mapping: Mapping, spaces: Spaces | None) -> tuple[tuple[int, ...], Parts]:
-    """The shape of an observation. One with parts is a vector: all of them, flattened and joined."""
-    ports = {name: session.inputs[name] for name in mapping.inputs}
-    if spaces and len(spaces.parts) == len(ports):
-        for (name, port), (_, wanted) in zip(ports.items(), spaces.parts, strict=True):
-            _row_shape(name, port, mapping, wanted)
-        return spaces.observation_shape, spaces.parts
-    if len(ports) == 1:
-        ((name, port),) = ports.items()
-        known, parts = (spaces.observation_shape, spaces.parts) if spaces else (None, ())
-        return _row_shape(name, port, mapping, known), parts
-    parts = tuple((name, _row_shape(name, port, mapping, None)) for name, port in ports.items())
-    shape = (sum(math.prod(sizes) for _, sizes in parts),)
-    if spaces and (spaces.parts or shape != spaces.observation_shape):
-        theirs = dict(spaces.parts) or list(spaces.observation_shape)
-        raise BadInput(f"its inputs have shapes {dict(parts)}, but the task's observations have shape {theirs}.")
-    return shape, parts
-
-
-def _row_shape(name: str, port: Port, mapping: Mapping, wanted: tuple[int, ...] | None) -> tuple[int, ...]:
-    sizes, shown = port.shape[mapping.batching != "unbatched" :], [size or "any" for size in port.shape]
-    if wanted is None:
-        if None in sizes or not port.shape:
-            raise BadInput(f"its input {name}, {shown}, must have a fixed size after the batch, or give --env.")
-        return tuple(size for size in sizes if size)
-    fits = len(sizes) == len(wanted) and all(size in (None, other) for size, other in zip(sizes, wanted, strict=True))
-    if not fits or not port.shape:
-        raise BadInput(f"its input {name} has shape {shown}, but the task's observations have shape {list(wanted)}.")
-    return wanted

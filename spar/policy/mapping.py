@@ -1,6 +1,5 @@
 """Telling what a graph's inputs and outputs are for: from the settings, and otherwise from their names and shapes."""
 
-import json
 import re
 from collections import abc
 
@@ -9,6 +8,9 @@ import onnx
 
 from spar.errors import BadInput
 from spar.policy.actions import kind_of_output
+from spar.policy.asking import unclear
+from spar.policy.editing import producers_of
+from spar.policy.observing import is_filled, parts_taken
 from spar.policy.sampling import bodies, draws_random_numbers
 from spar.policy.sessions import Port, Session
 from spar.policy.spec import Mapping, Spaces
@@ -27,11 +29,9 @@ _DIRECTIONS = re.compile(
 )
 
 
-def find_mapping(content: bytes, session: Session, settings: PolicySettings, spaces: Spaces | None) -> Mapping:
+def find_mapping(model: onnx.ModelProto, session: Session, settings: PolicySettings, spaces: Spaces | None) -> Mapping:
     _require_named(session, settings)
-    if all(any(name.endswith(f"{kind}_actions") for name in session.outputs) for kind in ("continuous", "discrete")):
-        raise BadInput("its action has both continuous and discrete parts, which spar cannot serve.")
-    model, ports = onnx.load_from_string(content), session.inputs
+    ports = session.inputs
     states = settings.states or _state_pairs(session)
     output = settings.output or _action(model, session, states)
     used, samples = _upstream(model, output)
@@ -45,9 +45,14 @@ def find_mapping(content: bytes, session: Session, settings: PolicySettings, spa
     if not settings.inputs and len(rest) > 1:
         _require_no_state(session, rest, output)
     observing = list(settings.inputs) or rest or [name for name in ports if name != mask][:1]
-    inputs = _ordered(observing, spaces, stated=bool(settings.inputs))
-    if not inputs:
+    if not observing:
         raise BadInput("it has no input for the observation.")
+    filled = [
+        name for name in observing if is_filled(name, ports[name]) and name not in (spaces.names if spaces else ())
+    ]
+    filled = filled if len(filled) < len(observing) else []
+    inputs, taken, flattened = parts_taken([name for name in observing if name not in filled], ports, settings, spaces)
+    inputs, taken = (*inputs, *filled), (*taken, *filled) if taken else ()
     dtype = np.result_type(*(ports[name].dtype for name in inputs))
     return Mapping(
         inputs=inputs,
@@ -57,7 +62,8 @@ def find_mapping(content: bytes, session: Session, settings: PolicySettings, spa
         states=tuple(states.items()),
         batching="unbatched" if _lacks_a_batch(ports[inputs[0]], spaces) else "batched",
         samples=samples,
-        flattened=_flattened(settings.parts, spaces) if spaces and len(inputs) == 1 < len(spaces.parts) else (),
+        flattened=flattened,
+        taken=taken,
     )
 
 
@@ -68,29 +74,14 @@ def is_mask_name(name: str) -> bool:
 def _mask(session: Session, output: str, used: set[str], settings: PolicySettings, spaces: Spaces | None) -> str | None:
     """A mask says that actions are discrete, so one that the action ignores counts only where that is known anyway."""
     takes_masks = kind_of_output(output, session.outputs[output].dtype, False, spaces).takes_masks
-    masks = (name for name in session.inputs if is_mask_name(name) and name not in settings.inputs)
+    masks = (name for name, port in session.inputs.items() if is_mask_name(name) and not port.ragged)
+    masks = (name for name in masks if name not in settings.inputs)
     return next((name for name in masks if takes_masks or name in used), None)
-
-
-def _unclear(what: str, *choices: abc.Mapping[str, object], usual: bool = False) -> BadInput:
-    """An error that lists the settings to choose from. All are commented out, except the first if it is `usual`."""
-    error = BadInput(
-        f"spar cannot tell {what}. Say so in spar.toml, which `spar init` reads if it is there and "
-        f"`spar certify` takes with --settings. Keep one of these choices, without a # before it:"
-    )
-    error.add_note("[policy]")
-    for at, choice in enumerate(choices):
-        if at:
-            error.add_note("## or")
-        for name, value in choice.items():
-            line = f"{name} = {json.dumps(value, separators=(', ', ' = '), ensure_ascii=False)}"
-            error.add_note(line if usual and not at else f"# {line}")
-    return error
 
 
 def _require_named(session: Session, settings: PolicySettings) -> None:
     for side, ports, names in (
-        ("input", session.inputs, [*settings.inputs, settings.mask, *settings.states]),
+        ("input", session.inputs, [*settings.inputs, *settings.items, settings.mask, *settings.states]),
         ("output", session.outputs, [settings.output, *settings.states.values()]),
     ):
         for name in names:
@@ -122,7 +113,7 @@ def _action(model: onnx.ModelProto, session: Session, states: dict[str, str]) ->
     ]
     if len(found) != 1:
         choices = [{"output": name} for name in found or session.outputs]
-        raise _unclear(f"which output is the action: {', '.join(names)}", *choices)
+        raise unclear(f"which output is the action: {', '.join(names)}", *choices)
     return found[0]
 
 
@@ -136,40 +127,12 @@ def _require_no_state(session: Session, inputs: list[str], action: str) -> None:
     if states:
         rest = [name for name in inputs if name not in states]
         choices = {"inputs": rest, "states": states}, {"inputs": inputs}
-        raise _unclear(f"whether {', '.join(states)} is recurrent state or observation", *choices, usual=True)
-
-
-def _ordered(inputs: list[str], spaces: Spaces | None, stated: bool) -> tuple[str, ...]:
-    """The input for each part of the task's observation. Names decide wherever they match."""
-    keys = [key for key, _ in spaces.parts] if spaces else []
-    if len(inputs) <= 1 or not keys:
-        if spaces and not stated and inputs != sorted(inputs):
-            orders = {"inputs": inputs}, {"inputs": sorted(inputs)}
-            raise _unclear("in which order its inputs take the task's flat observation", *orders)
-        return tuple(inputs if stated else sorted(inputs))
-    matches = [[key] if key in inputs else [name for name in inputs if name.endswith(key)] for key in keys]
-    ordered = [names[0] for names in matches if len(names) == 1]
-    if sorted(ordered) == sorted(inputs):
-        return tuple(ordered)
-    if stated and all(len(names) != 1 or names[0] == name for names, name in zip(matches, inputs, strict=False)):
-        return tuple(inputs)
-    guesses = [names[0] if len(names) == 1 else f"THE INPUT FOR {k}" for k, names in zip(keys, matches, strict=True)]
-    raise _unclear(f"which of its inputs, {', '.join(inputs)}, takes each part of the observation", {"inputs": guesses})
-
-
-def _flattened(stated: tuple[str, ...], spaces: Spaces) -> tuple[str, ...]:
-    """The order in which one flat input takes the parts, or nothing if that is their own."""
-    own = tuple(key for key, _ in spaces.parts)
-    gymnasiums = tuple(key for key in spaces.gymnasium_order if key in own)
-    if stated and sorted(stated) != sorted(own):
-        raise BadInput(f"policy.parts must name each part of the observation once: {', '.join(own)}.")
-    if not stated and gymnasiums not in ((), own):
-        what = "in which order its one input takes the observation's parts. The first is FlattenObservation's"
-        raise _unclear(what, {"parts": gymnasiums}, {"parts": own}, usual=True)
-    return () if stated == own else stated
+        raise unclear(f"whether {', '.join(states)} is recurrent state or observation", *choices, usual=True)
 
 
 def _lacks_a_batch(port: Port, spaces: Spaces | None) -> bool:
+    if spaces and spaces.features:
+        return False
     if spaces and not spaces.parts:
         return port.shape == spaces.observation_shape
     return len(port.shape) == 1 and port.shape[0] is not None and port.dtype.kind == "f"
@@ -186,7 +149,7 @@ def _upstream(model: onnx.ModelProto, *outputs: str) -> tuple[set[str], bool]:
             for inner in body.node:
                 yield from within(inner)
 
-    producers = {name: node for node in model.graph.node for name in node.output}
+    producers = producers_of(model.graph)
     seen, waiting, samples = set(outputs), list(outputs), False
     while waiting:
         for node in within(producers[name]) if (name := waiting.pop()) in producers else ():

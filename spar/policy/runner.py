@@ -1,19 +1,24 @@
 """The one piece of code that runs a policy: for the server, for rollouts and for off-policy evaluation."""
 
+import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from spar.arrays import Array
+from spar.features import MAX_LENGTH
 from spar.policy.actions import action_space
-from spar.policy.actions.base import Distribution, Noise
-from spar.policy.graph import Graph, Rows, open_session, split
-from spar.policy.noise import KEYS_PER_ROW, PRIME
+from spar.policy.actions.base import Distribution
+from spar.policy.graph import Rows, open_session
+from spar.policy.graphs import graph_for
+from spar.policy.noise import Noise, random_keys
+from spar.policy.probing import rows_are_independent
 from spar.policy.sandbox import Overrun, Sandbox
 from spar.policy.sessions import PolicyFault, Session
-from spar.policy.spec import Mapping, Parts, Policy
+from spar.policy.spec import Policy, Spec
 
-_LARGEST_FLOAT32 = np.float64(np.finfo(np.float32).max)
+_LARGEST = np.float64(np.finfo(np.float32).max)
 _Outputs = tuple[Array, Array, Array]
 """For each row: the graph's output, whether it is a fault, and the next state."""
 
@@ -32,21 +37,28 @@ class Runner:
         Unless the policy is `deployed`, one overrun makes it a fault on every later row. Each overrun takes seconds.
         """
         self.spec = spec = policy.spec
-        self.dtype, self.parts = np.dtype(spec.dtype), spec.spaces.parts
+        self.dtype = np.dtype(spec.dtype)
         self.explores = spec.exploration != "none"
         self.overrun: str | None = None
         """How the graph overran its limits or crashed, once the runner has stopped running it."""
         self._deployed, self._interrupt = deployed, interrupt
-        self._session = session = open_session(policy.graph, samples=spec.samples, max_rows=max_rows)
-        self.sandboxed = isinstance(session, Sandbox)
+        session = open_session(policy.graph, samples=spec.samples, max_rows=max_rows)
+        if not isinstance(session, Sandbox) and _outgrows_its_bound(session, spec):
+            session = open_session(policy.graph, samples=spec.samples, max_rows=0)
+        self._session, self.sandboxed = session, isinstance(session, Sandbox)
         spaces, mapping = spec.spaces, spec
-        if spec.samples and not rows_are_independent(session, spec, spaces.observation_shape, spaces.parts):
+        if spec.samples and not rows_are_independent(session, spec, spaces):
             mapping = spec.replace(batching="row_by_row" if spec.batching == "batched" else spec.batching)
-        self.graph = Graph(session, mapping, spaces.parts)
+        self.graph = graph_for(session, mapping, spaces)
         self.actions, self._output_type = action_space(spaces, spec.output_kind), session.outputs[spec.output].dtype
         self._choose = self.actions.chooser(spec.exploration, spec.exploration_scale or 0.0, self._output_type)
-        self._types = [session.inputs[name].dtype for name in spec.inputs]
-        self._narrow = any(dtype.kind != "f" or dtype.itemsize < 4 for dtype in self._types)
+        self._types = {name: session.inputs[name].dtype for name in spec.inputs}
+        self._narrow = any(dtype.kind != "f" or dtype.itemsize < 4 for dtype in self._types.values())
+        self._categories = [(name, at, frozenset(values)) for name, at, values in spec.categories]
+        features = {own.name: own for own in spaces.features}
+        pairs = zip(spec.taken, self._types.values(), strict=True) if features else ()
+        self._recast = {key: dtype for key, dtype in pairs if not np.can_cast(features[key].value_type, dtype)}
+        """The features that the graph takes in a narrower type than the task's."""
 
     def distribution(self, observations: Array, masks: Array | None = None) -> tuple[Distribution, Array]:
         """As `advance`, at the start of an episode."""
@@ -64,26 +76,59 @@ class Runner:
         if states is None:
             states = np.zeros((count, self.graph.state_size), np.float32)
         keys = random_keys(noise or np.random.default_rng(), count) if self.spec.samples else None
-        masks, misfits = masks if self.actions.takes_masks else None, None
-        converted = observations.dtype != self.dtype
-        if self._narrow or (converted and not np.abs(observations).max(initial=0) <= _LARGEST_FLOAT32):
-            misfits = self.misfits(observations)
-            observations = np.where(misfits.reshape(-1, *[1] * (observations.ndim - 1)), 0, observations)
-        outputs, failed, states = self._run(Rows(np.ascontiguousarray(observations, self.dtype), masks, states, keys))
+        masks, misfits = self.actions.allowed(observations, masks), self._misfits(observations)
+        if misfits is None or not misfits.any():
+            outputs, failed, states = self._run(Rows(self._typed(observations), masks, states, keys))
+        else:
+            rows, fitting = Rows(observations, masks, states, keys), np.flatnonzero(~misfits)
+            (outputs, failed, _), states, rows = self._faulted(rows), states.copy(), rows.take(fitting)
+            if len(fitting):
+                outputs[fitting], failed[fitting], states[fitting] = self._run(
+                    rows._replace(observations=self._typed(rows.observations))
+                )
         distribution, unusable = self._choose(outputs, masks)
-        return distribution, failed | unusable if misfits is None else failed | unusable | misfits, states
+        return distribution, failed | unusable, states
 
-    def misfits(self, observations: Array) -> Array:
-        """The rows that the graph's inputs cannot hold, such as 0.5 for an integer or 100,000 for float16."""
-        misfits = np.zeros(len(observations), bool)
-        pieces = split(observations, self.parts) if len(self._types) > 1 else [observations]
-        for piece, dtype in zip(pieces, self._types, strict=True):
-            if piece.dtype != dtype:
-                with np.errstate(over="ignore", invalid="ignore"):
-                    cast = piece.astype(dtype)
-                wrong = ~np.isfinite(cast) if dtype.kind == "f" else cast != piece
-                misfits |= wrong.reshape(len(piece), -1).any(axis=1)
-        return misfits
+    def unknown_category(self, observation: Array) -> str | None:
+        """For a batch of one: says which of its values the graph has never seen, if there is one."""
+        for name, at, known in self._categories:
+            for value in {*self._cells(observation, name, at)[0]} - known:
+                return f"{self._place(name, at)} is {value!r:.80}, which is not among its categories"
+        return None
+
+    def _typed(self, observations: Array) -> Array:
+        if observations.dtype.names or self.spec.taken:  # each input then gets its own type
+            return observations
+        return np.ascontiguousarray(observations, self.dtype)
+
+    def _misfits(self, observations: Array) -> Array | None:
+        """The rows that the graph cannot take, such as 0.5 for an integer, or an unknown category. None for none."""
+        found: list[Any] = []
+        if observations.dtype.names:
+            for name, dtype in self._recast.items():
+                found.append([_unfit(np.asarray(value)[None], dtype)[0] for value in observations[name]])
+        elif self._narrow or (observations.dtype != self.dtype and not np.abs(observations).max(initial=0) <= _LARGEST):
+            found += [_unfit(rows, self._types[name]) for name, rows in self.graph.inputs_of(observations).items()]
+        for name, at, known in self._categories:
+            found.append([not known.issuperset(values) for values in self._cells(observations, name, at)])
+        return np.any(found, axis=0) if found else None
+
+    def _cells(self, observations: Array, name: str, at: int) -> list[list[Any]]:
+        """Each row's values at a position of a feature, or of the vector."""
+        if not name:
+            return list(observations.reshape(len(observations), -1)[:, at : at + 1].tolist())
+        feature = next(own for own in self.spec.spaces.features if own.name == name)
+        if feature.single:
+            return [[value] for value in observations[name].tolist()]
+        return [value.ravel()[at :: feature.size].tolist() for value in observations[name]]
+
+    def _place(self, name: str, at: int) -> str:
+        for part, shape in self.spec.spaces.parts:
+            if at < (size := math.prod(shape)):
+                return f"observation.{part}" + f"[{at}]" * (size > 1)
+            at -= size
+        wide = any(own.shape for own in self.spec.spaces.features if own.name == name) or not name
+        return "observation" + f".{name}" * bool(name) + f"[{at}]" * wide
 
     def _run(self, rows: Rows) -> _Outputs:
         count, results, start = len(rows.observations), [], 0
@@ -118,7 +163,12 @@ class Runner:
 
     def _faulted(self, rows: Rows) -> _Outputs:
         count = len(rows.observations)
-        return np.zeros((count, *self.actions.output_shape), self._output_type), np.ones(count, bool), rows.states
+        shape = (
+            rows.masks.shape
+            if rows.masks is not None and self.spec.spaces.items
+            else (count, *self.actions.output_shape)
+        )
+        return np.zeros(shape, self._output_type), np.ones(count, bool), rows.states
 
 
 def _joined(results: list[_Outputs]) -> _Outputs:
@@ -126,30 +176,17 @@ def _joined(results: list[_Outputs]) -> _Outputs:
     return outputs, faults, following
 
 
-def random_keys(noise: Noise, rows: int) -> Array:
-    return (noise.random((rows, KEYS_PER_ROW)) * PRIME).astype(np.int64)
+def _unfit(rows: Array, dtype: np.dtype[Any]) -> Array:
+    if rows.dtype == dtype:
+        return np.zeros(len(rows), bool)
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = rows.astype(dtype)
+    return np.asarray((~np.isfinite(cast) if dtype.kind == "f" else cast != rows).reshape(len(rows), -1).any(axis=1))
 
 
-def example_rows(graph: Graph, mapping: Mapping, shape: tuple[int, ...]) -> Rows:
-    """Random inputs for probing a graph. There are many, because discrete actions can agree by chance."""
-    rng, count = np.random.default_rng(0), min(max(graph.session.max_rows, 2), 64)
-    integer = any(graph.session.inputs[name].dtype.kind != "f" for name in mapping.inputs)
-    observations = rng.integers(2, size=(count, *shape)) if integer else rng.random((count, *shape))
-    states, keys = rng.random((count, graph.state_size), np.float32), random_keys(rng, count)
-    return Rows(observations.astype(mapping.dtype), None, states, keys if mapping.samples else None)
-
-
-def rows_are_independent(
-    session: Session, mapping: Mapping, shape: tuple[int, ...], parts: Parts, *, only_shapes: bool = False
-) -> bool:
-    """Whether a batch gives what its rows give alone. If not, one client's request would change another's action."""
-    together, alone = (Graph(session, mapping.replace(batching=how), parts) for how in ("batched", "row_by_row"))
-    rows = example_rows(together, mapping, shape)
-    try:
-        results = [graph.run(rows) for graph in (together, alone)]
-    except PolicyFault:
-        return False
-    return all(
-        one.shape == other.shape and (only_shapes or np.allclose(one, other, 1e-3, 1e-4, equal_nan=True))
-        for one, other in zip(*results, strict=True)
-    )
+def _outgrows_its_bound(session: Session, spec: Spec) -> bool:
+    """A graph's cost is bounded for so many rows, and for a list of up to `MAX_LENGTH` in each."""
+    if spec.scores_rows:
+        return spec.batching != "batched" and session.max_rows < MAX_LENGTH
+    ragged = any(port.ragged for port in session.inputs.values())
+    return ragged and math.prod(spec.spaces.observation_shape) > MAX_LENGTH

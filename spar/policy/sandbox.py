@@ -93,15 +93,18 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def _encode(head: dict[str, Any], arrays: list[Array]) -> bytes:
-    layout = [(array.dtype.str, array.shape, array.nbytes) for array in arrays]
-    return b"".join([json.dumps([head, layout]).encode(), b"\n", *(array.tobytes() for array in arrays)])
+    contents = [json.dumps(own.tolist()).encode() if own.dtype == object else own.tobytes() for own in arrays]
+    layout = [(array.dtype.str, array.shape, len(own)) for array, own in zip(arrays, contents, strict=True)]
+    return b"".join([json.dumps([head, layout]).encode(), b"\n", *contents])
 
 
 def _decode(message: bytes) -> tuple[dict[str, Any], list[Array]]:
     at, arrays = message.index(b"\n") + 1, []
     head, layout = json.loads(message[:at])
     for dtype, shape, size in layout:
-        arrays.append(np.frombuffer(memoryview(message)[at : (at := at + size)], dtype).reshape(shape).copy())
+        content = memoryview(message)[at : (at := at + size)]
+        array = np.array(json.loads(bytes(content)), object) if dtype == "|O" else np.frombuffer(content, dtype).copy()
+        arrays.append(array.reshape(shape))
     return head, arrays
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from spar.arrays import Array
 from spar.errors import BadInput, SparError, first_line
 
-_DTYPES = {"tensor(float)": np.dtype(np.float32)} | {
+_DTYPES = {"tensor(float)": np.dtype(np.float32), "tensor(string)": np.dtype(object)} | {
     f"tensor({name})": np.dtype(name)
     for name in ("bool", "float16", "double", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 }
@@ -26,8 +26,13 @@ class Port(NamedTuple):
     @property
     def dtype(self) -> np.dtype[Any]:
         if self.type not in _DTYPES:
-            raise BadInput(f"it must take and give tensors of ordinary numbers, not {self.type}.")
+            raise BadInput(f"it must take and give tensors of ordinary numbers or text, not {self.type}.")
         return _DTYPES[self.type]
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the size after the batch is open, and no later one."""
+        return self.shape[1:2] == (None,) and None not in self.shape[2:]
 
     def sized(self, rows: int) -> tuple[int, ...]:
         """The first open size is the batch, and any other is 1."""

@@ -14,6 +14,7 @@ from typing import Literal, Self
 from pydantic import AliasChoices, ConfigDict, Field
 
 from spar.errors import BadInput
+from spar.features import Features
 from spar.record import Record
 from spar.settings import ExplorationKind, PolicySettings
 from spar.system.files import write_durably
@@ -41,10 +42,48 @@ class Spaces(Record):
     """The number of actions, if they are discrete."""
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
+    features: Features = ()
+    """Where an observation has text or lists of any length, these stand in place of its shape and parts."""
+    ignored: tuple[str, ...] = ()
+    """The parts of the simulator's observations that are not kept."""
+    labels: tuple[int, ...] | tuple[str, ...] = ()
+    """What the discrete actions are called, if they are not counted from 0."""
+    other_labels: bool = False
+    """Whether the labels are only the classes that a classifier knows, so that a log may have more."""
+    components: tuple[tuple[str, "Spaces"], ...] = ()
+    container: Literal["array", "dict", "tuple"] = "array"
+    """The parts of a composite action, and what holds them. Inside spar they are joined into one vector."""
+    items: tuple[str, ...] = ()
+    """If the action is one of the request's own items: the features that have an entry for each."""
+    slate_size: int | None = None
     gymnasium_order: tuple[str, ...] = Field((), exclude=True)
     """The order in which Gymnasium flattens the parts. Only a simulator's spaces have it, and it is never stored."""
+    negotiable: bool = Field(False, exclude=True)
+    """Whether they are a simulator's and not yet a workspace's, so that a policy may leave parts of them out."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those of the observation's parts or features."""
+        return tuple(feature.name for feature in self.features) or tuple(name for name, _ in self.parts)
+
+    @property
+    def has_text_labels(self) -> bool:
+        return any(isinstance(label, str) for label in self.labels[:1])
+
+    def observing(self, other: "Spaces") -> Self:
+        """These actions, with the other's observations."""
+        names = "observation_shape", "parts", "features", "ignored", "items"
+        return self.replace(**{name: getattr(other, name) for name in names}, gymnasium_order=(), negotiable=False)
 
     def describe_actions(self) -> str:
+        if self.slate_size:
+            return f"a slate of {self.slate_size}"
+        if self.items:
+            return "one of the request's items"
+        if self.components:
+            sizes = [own.n_actions for _, own in self.components]
+            parts = ", ".join(f"{name} ({own.describe_actions()})" for name, own in self.components)
+            return f"discrete actions of the sizes {sizes}" if self.container == "array" else f"the parts {parts}"
         count = self.n_actions
         return f"one of {count} discrete actions" if count else f"actions of shape {list(self.action_shape)}"
 
@@ -72,7 +111,19 @@ class Mapping(Record):
     samples: bool = False
     """Whether the graph itself draws random numbers for its action."""
     flattened: tuple[str, ...] = ()
-    """The order in which its one input takes the observation's parts, if that is not their order in `Spaces`."""
+    """The parts that its one input takes, joined in this order, unless it takes them all in their own order."""
+    taken: tuple[str, ...] = ()
+    """The part that each input takes, where they do not take them all."""
+    categories: tuple[tuple[str, int, tuple[int, ...] | tuple[str, ...]], ...] = ()
+    """Values outside which the graph has no answer: for a feature's name or none, at a position in it or the vector."""
+    scores_rows: bool = False
+    """Whether the graph's rows are items, and not requests."""
+    chunk_steps: int = 0
+    """For how many steps one inference gives the actions, if it gives a chunk."""
+
+    @property
+    def stateful(self) -> bool:
+        return bool(self.states or self.chunk_steps)
 
 
 class Spec(Mapping):

@@ -59,7 +59,7 @@ def extended(tmp_path):
 def test_a_new_kind_of_action_is_certified_served_and_exported(tmp_path, extended):
     folder = "policy/actions"
     spar, python = extended(
-        "switches.py", folder, f"{folder}/__init__.py", "_NAMES = ", '_NAMES = "switches:Switches", '
+        "switches.py", folder, f"{folder}/__init__.py", "_NAMES = (", '_NAMES = ("switches:Switches", '
     )
     (tmp_path / "lamps.py").write_text(LAMPS)
     first, better = (tasks.save(tasks.linear(sign * np.eye(2)), tmp_path / f"{sign}.onnx") for sign in (-1, 1))

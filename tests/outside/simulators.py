@@ -8,6 +8,7 @@ import time
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete
 
 from tests import tasks
@@ -159,3 +160,130 @@ class Metered(Copy):
     def step(self, action):
         *result, _ = super().step(action)
         return *result, {"effort": abs(action[0]), "steps": 1}
+
+
+class Shelf(gymnasium.Env):
+    """The reward is 1 for putting first the item with the largest first feature, times the user's number."""
+
+    def __init__(self, size=None):
+        items = spaces.Sequence(spaces.Box(0, 1, (2,)), stack=True)
+        self.observation_space = spaces.Dict(items=items, user=spaces.Box(-1, 1, (1,)), note=spaces.Text(9))
+        self.action_space = spaces.MultiDiscrete([5] * size) if size else spaces.Discrete(5)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.items, self.user = (
+            self.np_random.random((self.np_random.integers(2, 6), 2)),
+            self.np_random.choice([-1.0, 1], 1),
+        )
+        return {"items": self.items, "user": self.user, "note": "unread"}, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return (
+            {"items": self.items[:0], "user": self.user, "note": ""},
+            float(np.ravel(action)[0] == (self.user * self.items[:, 0]).argmax()),
+            True,
+            False,
+            {},
+        )
+
+
+class Panel(gymnasium.Env):
+    """For three steps, each number of the action should follow one of the observation: by its sign, or closely."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, kind):
+        self.action_space = {
+            "branches": spaces.MultiDiscrete([2, 2], start=[-1, 5]),
+            "switches": spaces.MultiBinary(2),
+            "start": spaces.Discrete(2, start=3),
+            "dict": spaces.Dict([("move", spaces.Box(-1, 1, (1,))), ("fire", spaces.Discrete(2))]),
+            "tuple": spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.MultiDiscrete([2])]),
+            "chunks": spaces.Box(-1, 1, (2,)),
+        }[kind]
+        self.kind = kind
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.steps = self.np_random.uniform(-1, 1, 2).astype("f"), 0
+        return self.x, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.steps += 1
+        return self.x, self.score(self.kind, self.x, action) / 3, self.steps == 3, False, {}
+
+    @staticmethod
+    def score(kind, x, action):
+        if kind in ("dict", "tuple"):
+            move, fire = (action["move"], action["fire"]) if kind == "dict" else action
+            return float(max(1 - abs(move[0] - x[0]), 0) + (np.ravel(fire)[0] == (x[1] > 0))) / 2
+        if kind == "chunks":
+            return float(np.maximum(1 - np.abs(action - x), 0).mean())
+        first = {"branches": [-1, 5], "switches": [0, 0], "start": [3]}[kind]
+        return float((np.subtract(action, first) == (x[: len(first)] > 0)).mean())
+
+
+def panels(kind, mode):
+    return gymnasium.vector.SyncVectorEnv([lambda: Panel(kind)] * 8, autoreset_mode=mode)
+
+
+class Privileged(gymnasium.Env):
+    observation_space = spaces.Dict(state=spaces.Box(0, 1, (1,)), truth=spaces.Box(0, 1, (3,)))
+    action_space = spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seen = {"state": self.np_random.random(1, "f"), "truth": self.np_random.random(3, "f")}
+        return self.seen, {}
+
+    def step(self, action):
+        return self.seen, float(1 - abs(action[0] - self.seen["state"][0])), True, False, {}
+
+
+class Lanes(gymnasium.vector.VectorEnv):
+    """Half of the episodes end at once with 1, and half after 20 steps with 0. `flaw` names what it does wrong."""
+
+    single_observation_space, single_action_space = spaces.Box(0, 1, (1,)), spaces.Box(-1, 1, (1,))
+
+    def __init__(self, mode="SameStep", copies=64, flaw=None, tensors=False, seed=0):
+        self.num_envs, self.flaw, self.metadata, self.rng = (
+            copies,
+            flaw,
+            {"autoreset_mode": mode},
+            np.random.default_rng(seed),
+        )
+        self.observation_space, self.action_space = spaces.Box(0, 1, (copies, 1)), spaces.Box(-1, 1, (copies, 1))
+        self.left, self.lucky, self.array = np.zeros(copies), np.zeros(copies, bool), np.asarray
+        if tensors:
+            import torch
+
+            self.array = torch.as_tensor
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None and self.flaw != "deaf":
+            self.rng = np.random.default_rng(0 if self.flaw == "constant" else seed)
+        self._begin(options["reset_mask"] if options else np.ones(self.num_envs, bool))
+        return self.array(self.seen), {}
+
+    def step(self, actions):
+        assert type(actions) is type(self.array(self.seen))
+        mode, waiting = self.metadata["autoreset_mode"], self.left == 0
+        assert mode == "NextStep" or not waiting.any()
+        self.left -= 1
+        done, rewards = self.left == 0, 1.0 * ((self.left == 0) & self.lucky)
+        info = {"final_info": {"won": rewards, "_won": done}} if mode == "SameStep" else {"won": rewards, "_won": done}
+        self._begin(done if mode == "SameStep" else waiting)
+        return *map(self.array, (self.seen, rewards, done, done & False)), info
+
+    def _begin(self, which):
+        lucky = self.rng.random(1 if self.flaw == "shared" else self.num_envs) < 0.5
+        self.lucky = np.where(
+            which, np.arange(self.num_envs) < self.num_envs / 2 if self.flaw == "terrains" else lucky, self.lucky
+        )
+        self.left, self.seen = (
+            np.where(which, np.where(self.lucky, 1, 20), self.left),
+            self.rng.random((self.num_envs, 1), "f"),
+        )

@@ -120,7 +120,9 @@ def test_no_setting_serves_half_of_a_hybrid_action(tmp_path):
     real = rig.ROOT.parent / "shared" / "data" / "foreign-onnx" / "GridFoodCollector.onnx"
     for path in (tasks.save(model, tmp_path / "hybrid.onnx"), *[real] * real.exists()):
         for output in ([], ["--output", "continuous_actions"]):
-            assert "both continuous and discrete" in rig.spar("inspect", path, *output).stderr
+            found = rig.spar("inspect", path, *output, "--json").json
+            assert found["action_shape"] == [4]
+            assert "continuous_actions (actions of shape [3]), discrete_actions" in found["actions"]
 
 
 def test_a_mask_that_the_action_does_not_use_does_not_make_it_discrete(tmp_path):

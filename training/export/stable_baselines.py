@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from spar.arrays import Array
 from spar.errors import BadInput
-from spar.training.export.module import Observations, export
+from spar.policy.actions.composite import BARE, Composite
+from spar.training.export.module import Observations, Output, export
 
 _EXAMPLES = 64
 
@@ -38,8 +39,6 @@ def export_sb3(
     normaliser = model.get_vec_normalize_env() if normaliser is None else normaliser
     if normaliser is None and _was_normalised(model):
         raise BadInput("This model was trained with VecNormalize. Pass that as `normaliser`, or False if not.")
-    if hasattr(model.policy, "lstm_actor") or not isinstance(model.action_space, spaces.Box | spaces.Discrete):
-        raise BadInput("export_sb3 takes a model with no recurrent state, and a Box or Discrete action.")
     normaliser = normaliser if normaliser and normaliser.norm_obs else None
     if model.num_timesteps and normaliser and _is_unused(normaliser):
         raise BadInput("This VecNormalize has no statistics. Load the one from training, with VecNormalize.load.")
@@ -57,14 +56,20 @@ def export_sb3(
     else:
         batch = _spread(np.array(samples), normaliser, None)
 
-    def original(batch: Observations) -> Array:
-        seen = normaliser.normalize_obs(batch) if normaliser else batch
-        return np.asarray(model.predict(seen, deterministic=True)[0])
+    def original(steps: list[Observations]) -> list[Array]:
+        state, actions = None, []
+        for step in steps:
+            action, state = model.predict(
+                normaliser.normalize_obs(step) if normaliser else step, state, deterministic=True
+            )
+            actions.append(np.asarray(action))
+        return actions
 
-    network = _Deterministic(model, normaliser)
-    training = model.policy.training
+    network = (_Recurrent if hasattr(model.policy, "lstm_actor") else _Deterministic)(model, normaliser)
+    training, branches = model.policy.training, Composite.of_gymnasium(BARE, model.action_space)
     try:
-        return export(network, batch, Path(path), "logits" if network.scores else "action", original)
+        output: Output = "logits" if network.scores else "action"
+        return export(network, batch, Path(path), output, original, actions=branches, state_size=network.state_size)
     finally:
         model.policy.set_training_mode(training)
 
@@ -136,18 +141,23 @@ def _spread(samples: Array, normaliser: Any, name: str | None) -> Array:
 class _Deterministic(nn.Module):
     """The plain chain of layers, with no distribution in it, so that the trainer can convert the graph."""
 
+    state_size = 0
+
     def __init__(self, model: Any, normaliser: Any) -> None:
         super().__init__()
         self.policy, self._normaliser, self._actions = model.policy, normaliser, model.action_space
         self._space = model.observation_space
-        self.scores = isinstance(self._actions, spaces.Discrete)
+        self.scores = not isinstance(self._actions, spaces.Box)
 
     def forward(self, observation: Any) -> Tensor:
+        return self._as_action(self._outputs(self._seen(observation)))
+
+    def _seen(self, observation: Any) -> Any:
         if isinstance(observation, Mapping):
-            observation = {name: self._prepared(part, name) for name, part in observation.items()}
-        else:
-            observation = self._prepared(observation, None)
-        outputs: Tensor = self._outputs(observation)
+            return {name: self._prepared(part, name) for name, part in observation.items()}
+        return self._prepared(observation, None)
+
+    def _as_action(self, outputs: Tensor) -> Tensor:
         if self.scores:
             return outputs
         low, high, outputs = self._actions.low, self._actions.high, outputs.reshape(-1, *self._actions.shape)
@@ -158,16 +168,21 @@ class _Deterministic(nn.Module):
     def _outputs(self, observation: Any) -> Any:
         policy = self.policy
         if hasattr(policy, "mlp_extractor"):  # PPO, A2C and their kin
-            features = policy.extract_features(observation)
-            latent = policy.mlp_extractor.forward_actor(features if policy.share_features_extractor else features[0])
-            outputs = policy.action_net(latent)
-            return outputs.tanh() if policy.squash_output else outputs
+            return self._head(self._features(observation))
         if hasattr(actor := getattr(policy, "actor", None), "latent_pi"):  # SAC and TQC
             outputs = actor.mu(actor.latent_pi(actor.extract_features(observation, actor.features_extractor)))  # type: ignore[union-attr]
             return outputs.tanh()
         if hasattr(policy, "quantile_net"):
             return policy.quantile_net(observation).mean(dim=1)
         return policy.q_net(observation) if self.scores else policy._predict(observation, deterministic=True)
+
+    def _features(self, observation: Any) -> Any:
+        features = self.policy.extract_features(observation)
+        return features if self.policy.share_features_extractor else features[0]
+
+    def _head(self, features: Tensor) -> Any:
+        outputs = self.policy.action_net(self.policy.mlp_extractor.forward_actor(features))
+        return outputs.tanh() if self.policy.squash_output else outputs
 
     def _prepared(self, part: Tensor, name: str | None) -> Tensor:
         if moments := _moments(self._normaliser, name):
@@ -178,3 +193,21 @@ class _Deterministic(nn.Module):
 
     def _constant(self, values: Array) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.policy.device)
+
+
+class _Recurrent(_Deterministic):
+    """RecurrentPPO's actor. Its state is one vector: each layer's hidden state, and then that layer's cell."""
+
+    def __init__(self, model: Any, normaliser: Any) -> None:
+        super().__init__(model, normaliser)
+        self.state_size = 2 * model.policy.lstm_actor.num_layers * model.policy.lstm_actor.hidden_size
+
+    def forward(self, observation: Any, state: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        lstm, x, following = self.policy.lstm_actor, self._features(self._seen(observation)), []
+        states = state.split(lstm.hidden_size, dim=1)  # type: ignore[no-untyped-call]
+        for (inward, recurrent, *biases), hidden, cell in zip(lstm.all_weights, states[::2], states[1::2], strict=True):
+            gates = x @ inward.T + hidden @ recurrent.T + sum(biases)
+            admit, keep, new, show = gates.chunk(4, dim=1)
+            cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
+            following += [x := show.sigmoid() * cell.tanh(), cell]
+        return self._as_action(self._head(x)), torch.cat(following, dim=1)

@@ -63,6 +63,7 @@ class DiscreteHead(Head):
     def __init__(self, spaces: Spaces, device: torch.device) -> None:
         if not spaces.n_actions:
             raise BadInput("The trainer needs the number of actions: give task.env, or a policy that outputs logits.")
+        self._space = Discrete(spaces)
 
     def action(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(dim=-1)
@@ -78,22 +79,31 @@ class DiscreteHead(Head):
 
     def comparable(self, served: Array, ours: Array) -> tuple[Array, Array]:
         """Compares the probabilities of the chosen actions, because a tie may break either way."""
-        return ours[np.arange(len(ours)), served][:, None], ours.max(axis=1, keepdims=True)
+        return ours[np.arange(len(ours)), self._space.positions(served)][:, None], ours.max(axis=1, keepdims=True)
 
     @torch.no_grad()
     def within_data(self, last: Layer, export: Callable[[], Policy], actions: Array) -> Policy:
         """An action that the data never took always scores under one that it did. It can still be learnt later."""
         assert last.bias is not None
-        tried = np.unique(actions).astype(int).tolist()
+        tried = np.unique(self._space.positions(actions.astype(int))).tolist()
         for action in set(range(len(last.bias))) - set(tried):
             last.weight[action], last.bias[action] = last.weight[tried[0]], last.bias[tried[0]] - _UNTRIED_HANDICAP
         return export()
 
 
+_ELSEWHERE = "Train candidates elsewhere, and submit them."
 _HEADS: dict[type, type[Head]] = {Continuous: Head, Discrete: DiscreteHead, Indexed: DiscreteHead}
 
 
 def head_for(spec: Spec, device: torch.device) -> Head:
-    if (kind := type(action_space(spec.spaces, spec.output_kind))) not in _HEADS:
-        raise BadInput(f"The trainer cannot train a policy whose output is of the kind {spec.output_kind}.")
-    return _HEADS[kind](spec.spaces, device)
+    require_trainable(spec.spaces, spec.output_kind)
+    if spec.chunk_steps:
+        raise BadInput(f"The trainer cannot train a policy that gives chunks of actions. {_ELSEWHERE}")
+    return _HEADS[type(action_space(spec.spaces, spec.output_kind))](spec.spaces, device)
+
+
+def require_trainable(spaces: Spaces, output_kind: str | None = None) -> None:
+    if type(action_space(spaces, output_kind)) not in _HEADS:
+        raise BadInput(f"The trainer cannot train a policy whose action is {spaces.describe_actions()}. {_ELSEWHERE}")
+    if spaces.features:
+        raise BadInput(f"The trainer cannot train a policy that observes text or lists. {_ELSEWHERE}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from spar.simulation.rollouts import Player
+from spar.simulation.playing import Player
 from spar.training.config import Config
 from spar.training.networks.actor import Actor
 from spar.training.networks.critics import Critics

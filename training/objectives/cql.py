@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from spar.arrays import Array
 from spar.errors import BadInput
-from spar.policy.actions.base import Distribution, Noise
+from spar.policy.actions.base import Distribution
 from spar.policy.actions.continuous import Gaussian
-from spar.simulation.rollouts import Player
+from spar.policy.noise import Noise
+from spar.simulation.playing import Player
 from spar.training.config import Config
 from spar.training.networks.actor import Actor
 from spar.training.objectives.base import Networks, Objective, bellman_error

@@ -1,26 +1,20 @@
 """What each kind of action space must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from spar.arrays import Array
 from spar.errors import BadInput
+from spar.policy.asking import unclear
+from spar.policy.noise import Noise
 from spar.policy.spec import Spaces
 from spar.settings import ExplorationKind
 
 if TYPE_CHECKING:
     from spar.policy.editing import Builder
-
-
-class Noise(Protocol):
-    """A source of random numbers, such as NumPy's generator. The first size is the batch."""
-
-    def random(self, size: tuple[int, ...], /) -> Array: ...
-
-    def standard_normal(self, size: tuple[int, ...], /) -> Array: ...
 
 
 class Distribution(Protocol):
@@ -42,14 +36,14 @@ Chooser = Callable[[Array, Array | None], tuple[Distribution, Array]]
 class ActionSpace(ABC):
     name: ClassVar[str]
     """The name that a policy's `output_kind` stores."""
-    explorations: ClassVar[tuple[ExplorationKind, ...]]
+    explorations: tuple[ExplorationKind, ...]
     """The kinds of exploration that it supports. The trainer uses the first."""
-    dtype: ClassVar[type[np.generic]]
-    takes_masks: ClassVar[bool] = False
-    finite_is_usable: ClassVar[bool] = True
+    dtype: type[np.generic]
+    takes_masks = False
+    finite_is_usable = True
     """Whether every finite output of the graph gives an action."""
     output_shape: tuple[int, ...]
-    """The shape of the graph's output for one observation."""
+    """The shape of the graph's output for one observation. A size of −1 depends on the observation."""
     mask_size: int | None = None
     n_features: int
     n_values: int
@@ -59,6 +53,11 @@ class ActionSpace(ABC):
 
     def __init__(self, spaces: Spaces) -> None:
         self.spaces = spaces
+
+    @property
+    def output_kind(self) -> str:
+        """Its name, and after it any further words that its constructor takes."""
+        return self.name
 
     # Recognising the kind. Each `of_` method returns `base` with its actions filled in, or None for another kind.
 
@@ -82,6 +81,10 @@ class ActionSpace(ABC):
     @abstractmethod
     def of_data(base: Spaces, actions: Array) -> Spaces | None: ...
 
+    @classmethod
+    def for_output(cls, spaces: Spaces, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Self:
+        return cls(spaces)
+
     # Validation and serving.
 
     @abstractmethod
@@ -92,12 +95,36 @@ class ActionSpace(ABC):
         """Actions from a user's file, in this space's shape and type. Raises `BadInput` for any that is not one."""
         return actions.reshape(len(actions), *self.spaces.action_shape).astype(self.dtype, copy=False)
 
+    def allowed(self, observations: Array, masks: Array | None) -> Array | None:
+        """The masks that its chooser takes."""
+        return masks if self.takes_masks else None
+
+    def leaves_a_choice(self, masks: Array) -> Array:
+        """The rows whose mask allows an action."""
+        return np.asarray(masks.any(axis=1))
+
+    def forbidden(self, actions: Array, masks: Array) -> Array:
+        """The rows whose mask does not allow their action."""
+        return np.asarray((self.encode(actions) & ~masks).any(axis=1))
+
+    def served(self, actions: Array) -> list[Any]:
+        """As clients and simulators get them."""
+        return list(actions.tolist())
+
+    def tensor(self, served: Sequence[Any], dtype: np.dtype[Any]) -> Array:
+        """Served actions as one array."""
+        return np.array(served, dtype)
+
     def narrowed(self, low: object, high: object) -> Spaces:
         raise BadInput("policy.action_low and action_high need continuous actions.")
 
     def check_exploration(self, kind: ExplorationKind, scale: float) -> None:
         if kind not in self.explorations:
-            raise BadInput(f"{kind} exploration does not fit its output; use {' or '.join(self.explorations)}.")
+            unfit = f"{kind} exploration does not fit its output; use {' or '.join(self.explorations)}."
+            if "gaussian" not in self.explorations:
+                raise BadInput(unfit)
+            kinds = ({"output_kind": own} for own in ("logits", "probabilities"))
+            raise unclear("whether its output scores discrete actions", *kinds, first=f"{unfit} ")
 
     @abstractmethod
     def chooser(self, exploration: ExplorationKind, scale: float, dtype: np.dtype[Any]) -> Chooser:
@@ -150,6 +177,6 @@ class ActionSpace(ABC):
         """Which of a value function's outputs belongs to each action."""
 
 
-def refuse_rows(wrong: Array, column: str, demand: str) -> None:
+def refuse_rows(wrong: Any, column: str, demand: str) -> None:
     for row in np.flatnonzero(wrong)[:1]:
         raise BadInput(f"{column} in row {row + 1} must be {demand}.")

@@ -9,7 +9,8 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.errors import BadInput, Refused
-from spar.policy.actions.base import ActionSpace, Chooser, Distribution, Noise
+from spar.policy.actions.base import ActionSpace, Chooser, Distribution
+from spar.policy.noise import Noise
 from spar.policy.spec import Spaces
 from spar.settings import ExplorationKind
 

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from spar.arrays import Array
 from spar.errors import BadInput
-from spar.policy.actions.base import ActionSpace, Chooser, Distribution, Noise, refuse_rows
+from spar.policy.actions.base import ActionSpace, Chooser, Distribution, refuse_rows
+from spar.policy.actions.choices import EpsilonGreedy, Labelled, Labels, Softmax
+from spar.policy.asking import unclear
+from spar.policy.noise import Noise
 from spar.policy.spec import Spaces
 from spar.settings import ExplorationKind
 
@@ -18,73 +19,19 @@ if TYPE_CHECKING:
     from spar.policy.editing import Builder
 
 
-@dataclass
-class EpsilonGreedy:
-    """The best action, or with probability epsilon any allowed action. With epsilon zero it is greedy."""
-
-    best: Array
-    epsilon: float
-    n_actions: int
-    masks: Array | None = None
-
-    def mode(self) -> Array:
-        return self.best
-
-    def sample(self, rng: Noise) -> Array:
-        if not self.epsilon:
-            return self.best
-        whether, which = rng.random((len(self.best), 2)).T
-        other = (which * self._allowed).astype(np.int64)
-        if self.masks is not None:
-            other = (self.masks.cumsum(axis=1) > other[:, None]).argmax(axis=1)
-        return np.where(whether < self.epsilon, other, self.best)
-
-    def log_prob(self, actions: Array) -> Array:
-        chances = self.epsilon / self._allowed + (1 - self.epsilon) * (actions == self.best)
-        if self.masks is not None:
-            chances *= self.masks[np.arange(len(actions)), actions]
-        with np.errstate(divide="ignore"):
-            return np.asarray(np.log(chances))
-
-    @property
-    def _allowed(self) -> Array | int:
-        return self.n_actions if self.masks is None else np.asarray(self.masks.sum(axis=1))
-
-
-@dataclass
-class Softmax:
-    """An action that is not allowed has a logit of minus infinity."""
-
-    logits: Array
-    temperature: float
-
-    def mode(self) -> Array:
-        return np.asarray(self.logits.argmax(axis=1))
-
-    def sample(self, rng: Noise) -> Array:
-        below = np.exp(self._log_probs).cumsum(axis=1)
-        return np.asarray((below > rng.random((len(below), 1)) * below[:, -1:]).argmax(axis=1))
-
-    def log_prob(self, actions: Array) -> Array:
-        return np.asarray(self._log_probs[np.arange(len(actions)), actions])
-
-    @cached_property
-    def _log_probs(self) -> Array:
-        scaled = self.logits.astype(np.float64) / self.temperature
-        scaled -= scaled.max(axis=1, keepdims=True)
-        return np.asarray(scaled - np.log(np.exp(scaled).sum(axis=1, keepdims=True)))
-
-
 class Discrete(ActionSpace):
-    """The graph gives a score for each action."""
+    """The graph gives a score for each action. An action with a text label is its position, until it is served."""
 
     name, dtype, takes_masks = "logits", np.int64, True
-    explorations: ClassVar[tuple[ExplorationKind, ...]] = ("epsilon_greedy", "softmax")
+    explorations: tuple[ExplorationKind, ...] = ("epsilon_greedy", "softmax")
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__(spaces)
         self.mask_size, self.n_features, self.n_values = spaces.n_actions, 0, spaces.n_actions or 0
         self.output_shape, self.scale = (self.n_values,), np.ones(self.n_values, np.float32)
+        self.has_texts = spaces.has_text_labels
+        values = np.arange(self.n_values) if self.has_texts else np.array(spaces.labels, np.int64)
+        self._labels = Labels(values) if spaces.labels else None
 
     @staticmethod
     def describes(spaces: Spaces) -> bool:
@@ -100,7 +47,7 @@ class Discrete(ActionSpace):
 
     @staticmethod
     def of_gymnasium(base: Spaces, space: Any) -> Spaces | None:
-        return base.replace(n_actions=int(space.n)) if space.shape == () and getattr(space, "start", 1) == 0 else None
+        return counted(base, int(space.n), int(space.start)) if space.shape == () and hasattr(space, "n") else None
 
     @staticmethod
     def of_data(base: Spaces, actions: Array) -> Spaces | None:
@@ -118,6 +65,15 @@ class Discrete(ActionSpace):
 
     def validated(self, actions: Array) -> Array:
         actions, count = actions.reshape(len(actions)), self.n_values or 2**31
+        if self.has_texts:
+            positions = {label: at for at, label in enumerate(self.spaces.labels)}
+            actions = np.array([positions.get(label, -1) for label in actions.tolist()])
+        elif actions.dtype == object:
+            raise BadInput("its actions are text, and the policy's are numbers.")
+        if self._labels:
+            wrong = actions != np.round(actions) if self.spaces.other_labels else self._labels.positions(actions) < 0
+            refuse_rows(wrong, "action", f"one of {', '.join(map(str, self.spaces.labels))[:200]}")
+            return actions.astype(self.dtype)
         wrong = (actions != np.round(actions)) | (actions < 0) | (actions >= count)
         refuse_rows(wrong, "action", f"a whole number from 0 to {count - 1}")
         return actions.astype(self.dtype)
@@ -127,9 +83,23 @@ class Discrete(ActionSpace):
         if kind == "epsilon_greedy" and scale > 1:
             raise BadInput("epsilon cannot be over 1.")
         if not self.n_values:
-            raise BadInput("exploration needs the number of actions: give --env, or a graph that outputs logits.")
+            raise unclear("the number of actions, which exploration needs", {"n_actions": 10})
+
+    def served(self, actions: Array) -> list[Any]:
+        return [self.spaces.labels[at] for at in actions.tolist()] if self.has_texts else super().served(actions)
 
     def chooser(self, exploration: ExplorationKind, scale: float, dtype: np.dtype[Any]) -> Chooser:
+        choose, labels = self.position_chooser(exploration, scale), self._labels
+        if labels is None:
+            return choose
+
+        def labelled(outputs: Array, masks: Array | None) -> tuple[Distribution, Array]:
+            distribution, faults = choose(outputs, masks)
+            return Labelled(distribution, labels), faults
+
+        return labelled
+
+    def position_chooser(self, exploration: ExplorationKind, scale: float) -> Chooser:
         def choose(scores: Array, masks: Array | None) -> tuple[Distribution, Array]:
             usable = np.isfinite(scores) if masks is None else np.isfinite(scores) | ~masks
             faults = np.zeros(len(scores), bool)
@@ -143,15 +113,24 @@ class Discrete(ActionSpace):
         return choose
 
     def served_output(self, name: str, dtype: np.dtype[Any], explores: bool) -> tuple[str, np.dtype[Any]]:
-        return "action", np.dtype(self.dtype)
+        return "action", np.dtype(object if self.has_texts else self.dtype)
 
     def export(self, graph: "Builder", output: str, dtype: np.dtype[Any], mask: Callable[[], str]) -> str | None:
+        best = graph.add("ArgMax", self.exported_scores(graph, output, mask), axis=1, keepdims=0)
+        return graph.add("Gather", self.label_array, best) if self._labels else best
+
+    @property
+    def label_array(self) -> Array:
+        return np.array(self.spaces.labels, object if self.has_texts else np.int64)
+
+    def exported_scores(self, graph: "Builder", output: str, mask: Callable[[], str]) -> str:
+        """[rows, actions], with minus infinity for those that are not allowed."""
         allowed, scores = graph.cast(mask(), bool), graph.cast(output, np.float64)
         zero = graph.zero_if_finite(graph.add("Where", allowed, scores, np.float64(0)), np.float64)
         count = graph.add("MatMul", graph.cast(allowed, np.float32), np.ones(self.n_values, "f"))
         zero = graph.add("Add", zero, graph.zero_if_finite(graph.add("Log", count), np.float64))
         scores = graph.add("Add", graph.add("Where", allowed, scores, np.float64(-np.inf)), zero)
-        return graph.add("ArgMax", graph.add("Reshape", scores, np.array([-1, self.n_values])), axis=1, keepdims=0)
+        return graph.reshape(scores, -1, self.n_values)
 
     def distance(self, actions: Array, others: Array) -> float:
         return float(np.mean(actions != others))
@@ -181,14 +160,18 @@ class Discrete(ActionSpace):
         return math.log(max(float(np.mean(np.exp(2 * np.minimum(log_ratios, 100)))), 1))
 
     def expectation_points(self, distribution: Distribution, rng: Noise) -> tuple[Array, Array]:
-        actions = np.repeat(np.arange(self.n_values)[:, None], len(distribution.mode()), axis=1)
+        values = self._labels.values if self._labels else np.arange(self.n_values)
+        actions = np.repeat(values[:, None], len(distribution.mode()), axis=1)
         return actions, np.exp([distribution.log_prob(action) for action in actions])
 
     def encode(self, actions: Array) -> Array:
-        return np.asarray(actions.reshape(len(actions), 1) == np.arange(self.n_values))
+        return np.asarray(self.positions(actions).reshape(len(actions), 1) == np.arange(self.n_values))
 
     def value_index(self, actions: Array) -> Array:
-        return actions
+        return np.asarray(np.maximum(self.positions(actions), 0))
+
+    def positions(self, actions: Array) -> Array:
+        return self._labels.positions(actions) if self._labels else actions
 
 
 class Indexed(Discrete):
@@ -214,15 +197,42 @@ class Indexed(Discrete):
         return base.replace(n_actions=mask_size)
 
     def check_output(self, shape: tuple[int, ...], mask_size: int | None) -> None:
-        if shape not in ((), (1,)) or self.spaces.action_shape:
+        if len(shape) == 1 and shape[0] > 1 and not self.spaces.n_actions and not self.spaces.action_shape:
+            raise unclear("how many actions each of its branches has", {"n_actions": [3] * shape[0]})
+        if shape not in ((), (1,)) or self.spaces.action_shape or self.has_texts:
             raise BadInput(
                 f"it gives integers of shape {list(shape)}, but the task takes {self.spaces.describe_actions()}."
             )
 
-    def chooser(self, exploration: ExplorationKind, scale: float, dtype: np.dtype[Any]) -> Chooser:
+    def position_chooser(self, exploration: ExplorationKind, scale: float) -> Chooser:
         def choose(best: Array, masks: Array | None) -> tuple[Distribution, Array]:
-            best = np.where(usable := (best >= 0) & (best < (self.n_values or np.inf)), best, 0)
+            best = self.positions(best)
+            usable = (best >= 0) & (best < (self.n_values or np.inf))
+            usable = usable & (best == np.round(best)) if best.dtype.kind == "f" else usable
+            best = np.where(usable, best, 0).astype(np.int64, copy=False)
             usable = usable if masks is None else usable & masks[np.arange(len(best)), best]
             return EpsilonGreedy(best, scale, self.n_values or 1, masks), ~usable
 
         return choose
+
+
+class Switch(Discrete):
+    """One of two actions. The graph gives one score: the log-odds of the second."""
+
+    name = "switch"
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__(spaces)
+        self.output_shape = (1,)
+
+    def position_chooser(self, exploration: ExplorationKind, scale: float) -> Chooser:
+        choose = super().position_chooser(exploration, scale)
+        return lambda odds, masks: choose(np.column_stack([np.zeros(len(odds)), odds]), masks)
+
+    def exported_scores(self, graph: "Builder", output: str, mask: Callable[[], str]) -> str:
+        both = graph.add("Mul", graph.cast(output, np.float64), np.array([0.0, 1.0]))
+        return super().exported_scores(graph, both, mask)
+
+
+def counted(base: Spaces, count: int, start: int = 0) -> Spaces:
+    return base.replace(n_actions=count, labels=tuple(range(start, start + count)) if start else ())

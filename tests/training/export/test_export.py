@@ -1,9 +1,10 @@
 import gymnasium
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -84,3 +85,39 @@ def test_a_module_that_samples_or_mixes_rows_is_not_written(tmp_path, trouble):
     with pytest.raises(ExportMismatch):
         export_module(Troubled(), np.eye(3), tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "actions"),
+    [
+        ("PPO", MultiDiscrete([3, 2])),
+        ("A2C", MultiBinary(3)),
+        ("MaskablePPO", MultiDiscrete([3, 2])),
+        ("MaskablePPO", MultiBinary(3)),
+        ("RecurrentPPO", MultiDiscrete([3, 2])),
+        ("RecurrentPPO", Box(-2, 1, (2,))),
+    ],
+)
+def test_branches_switches_masks_and_memory_act_the_same_with_no_settings(tmp_path, name, actions):
+    env, rng = gymnasium.make("Pendulum-v1"), np.random.default_rng(0)
+    env.action_space = actions
+    options = {"policy_kwargs": {"n_lstm_layers": 2, "lstm_hidden_size": 8}} if name == "RecurrentPPO" else {}
+    model = getattr(sb3 if name in ("PPO", "A2C") else sb3_contrib, name)(
+        "MlpLstmPolicy" if options else "MlpPolicy", env, seed=0, device="cpu", **options
+    )
+    runner, ours, theirs = (
+        Runner(read_policy(export_sb3(model, tmp_path / "policy.onnx"), PolicySettings())),
+        None,
+        None,
+    )
+    for seen in rng.normal(size=(6, 50, 3)).astype("f"):
+        masks = (
+            (rng.random((50, runner.actions.mask_size)) < 0.5) | (np.arange(runner.actions.mask_size) % 2 == 0)
+            if name == "MaskablePPO"
+            else None
+        )
+        distribution, _, ours = runner.advance(seen, masks, ours)
+        wanted, theirs = model.predict(
+            seen, theirs, deterministic=True, **({} if masks is None else {"action_masks": masks})
+        )
+        np.testing.assert_allclose(distribution.mode(), wanted, atol=1e-5)
