@@ -37,6 +37,18 @@ def verdicts(checkouts: list[Path], policy: Path, floor: float, rounds: int) -> 
     compare(f"Seconds to pass {floor:,.0f}", [[seconds(own, seed) for own in checkouts] for seed in range(rounds)])
 
 
+def first_steps(checkouts: list[Path], policy: Path, rounds: int) -> None:
+    def seconds(checkout: Path) -> float:
+        options = ["--env", "first_step:make", "--floor", "0", "--return-range", "-100", "4500"]
+        with tempfile.NamedTemporaryFile("r") as noted:
+            began, own = time.time(), os.environ | {"FIRST_STEP": noted.name}
+            command = [*program(checkout), "certify", str(policy.resolve()), *options]
+            subprocess.run(command, cwd=HERE / "benchmarks", env=own, capture_output=True, check=False)
+            return min(map(float, noted)) - began
+
+    compare("Seconds to the first step", [list(map(seconds, checkouts)) for _ in range(rounds)])
+
+
 def throughput(checkouts: list[Path], rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         (policy := Path(folder, "policy.onnx")).write_bytes(contestants.perceptron())
@@ -64,6 +76,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     checkouts = [arguments.checkout.resolve(), HERE]
+    first_steps(checkouts, arguments.policy, arguments.rounds)
     for floor in arguments.floors:
         verdicts(checkouts, arguments.policy, floor, arguments.rounds)
     throughput(checkouts, arguments.rounds)

@@ -1,6 +1,5 @@
 """How long each reader takes on a usual file and on one ten times its size, beside its library alone."""
 
-import csv
 import statistics
 import tempfile
 import time
@@ -60,7 +59,7 @@ def parquet(path: Path, columns: dict[str, Array]) -> Callable[[], object]:
 def text(path: Path, columns: dict[str, Array]) -> Callable[[], object]:
     wide = {f"{n}_{at}": c[:, at] for n, c in columns.items() if c.ndim > 1 for at in range(c.shape[1])}
     pyarrow.csv.write_csv(pa.table(wide | {name: column for name, column in columns.items() if column.ndim == 1}), path)
-    return lambda: list(csv.reader(path.read_text().splitlines()))
+    return partial(pyarrow.csv.read_csv, path)
 
 
 def batches(path: Path, columns: dict[str, Array]) -> Callable[[], object]:
@@ -86,7 +85,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 bare = write(path := Path(folder, name), columns_of(steps))
                 turns = [
-                    (seconds(partial(read_dataset, path)), seconds(bare)) for _ in range(7 if usual >= 10**5 else 1)
+                    (seconds(partial(read_dataset, path)), seconds(bare))
+                    for _ in range(1 if path.suffix == ".json" else 7)
                 ]
             ours, theirs = map(statistics.median, zip(*turns, strict=True))
             rows.append((path.suffix, f"{steps:,}", f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}"))

@@ -85,7 +85,7 @@ def inquiry(settings: Settings, files: Files) -> Iterator[Inquiry]:
         raise BadInput("--fit-logs goes with --logging-policy or --against logged.")
     with RolloutPool(settings.terms, settings.gate, Path.cwd()) as pool:
         if settings.task.env:
-            pool.start()  # the workers load while this process does its own imports
+            pool.start(fresh=True)  # the workers make the simulator while this process does its own imports
         yield _read(settings, files, pool)
 
 

@@ -53,7 +53,7 @@ def _policy(path: Path, settings: Settings, spaces: Spaces | None) -> Report:
     if spaces.ignored:
         notes.append(f"Parts of the observation that it does not take: {', '.join(spaces.ignored)}.")
     further = {
-        "features": {own.name: own.description for own in spaces.features},
+        "features": [f"{own.name} ({own.description})" for own in spaces.features],
         "actions": (spaces.components or spaces.items or spaces.slate_size) and spaces.describe_actions(),
         "labels": list(spaces.labels),
         "chunk_steps": spec.chunk_steps,
@@ -63,7 +63,7 @@ def _policy(path: Path, settings: Settings, spaces: Spaces | None) -> Report:
         "digest": policy.digest,
         "inputs": list(spec.inputs),
         "observation_shape": list(spec.spaces.observation_shape),
-        "dtype": spec.dtype,
+        "dtype": None if spec.spaces.features else spec.dtype,
         "mask": spec.mask,
         "states": dict(spec.states),
         "output": spec.output,

@@ -1,7 +1,6 @@
 """Running the server, the controller and the trainer as child processes."""
 
 import logging
-import os
 import subprocess
 import sys
 import time
@@ -84,7 +83,6 @@ class Supervisor:
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
-            env={"OPENBLAS_NUM_THREADS": "1"} | dict(os.environ),
         )
 
 

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import table
 from benchmarks.demo import resident_bytes
 from benchmarks.serving import contestants as who
@@ -22,7 +24,9 @@ from spar.controller.loop import Controller
 from spar.controller.rules import workspaces
 from spar.controller.terminal import say
 from spar.policy.loading import make_policy
+from spar.policy.spec import Spaces
 from spar.settings import PolicySettings
+from spar.training.onnx.initial_graph import initial_graph
 from spar.workspace import Workspace
 
 SWITCHES = 200
@@ -101,6 +105,21 @@ def telemetry(folder: Path, arguments: argparse.Namespace) -> None:
             ),
         }
         entrants = {name: (stack.enter_context(server).port, act()) for name, server in servers.items()}
+        race(entrants, arguments.seconds, arguments.rounds)
+
+
+def items(folder: Path, arguments: argparse.Namespace) -> None:
+    """A 16-64-64-1 network scores 100 items, whose features have four decimals."""
+    graph = initial_graph(
+        Spaces(observation_shape=(16,), action_shape=(1,)), np.zeros(16), np.ones(16), 64, np.random.default_rng(0)
+    )
+    workspace = workspace_of(folder / "items", graph, policy={"output_kind": "items"}, task={"horizon": 1})
+    seen = np.random.default_rng(0).normal(size=(100, 16)).round(4).tolist()
+    with who.spar(workspace) as ours, who.on_uvicorn("with_fastapi", workspace.folder / "first.onnx") as theirs:
+        entrants = {
+            "spar": (ours.port, as_json("/v1/act", observation=seen)),
+            "plain FastAPI": (theirs.port, as_json("/choose", observation=seen)),
+        }
         race(entrants, arguments.seconds, arguments.rounds)
 
 
@@ -183,7 +202,7 @@ def rollback_seconds(workspace: Workspace, digest: str, clients: list[Client]) -
 
 def main() -> None:
     parts = {"peers": beside_peers, "policies": other_policies, "switches": switches, "telemetry": telemetry}
-    parts["split"] = split
+    parts |= {"split": split, "items": items}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--mlserver", type=Path, help="the program, in an environment that has onnxruntime too")

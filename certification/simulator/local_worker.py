@@ -6,12 +6,14 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from subprocess import Popen
 from typing import Any
 
 from spar.errors import SimulatorFault
 from spar.policy.spec import Policy
-from spar.system.processes import kill_descendants, spawn
+from spar.system.processes import Forked, kill_descendants, spawn
 from spar.task import Terms
 
 _START_SECONDS = 60
@@ -19,9 +21,16 @@ Message = dict[str, Any]
 
 
 class LocalWorker:
-    def __init__(self, terms: Terms, folder: Path, episode_seconds: float) -> None:
-        arguments = terms.model_dump_json(), str(folder), str(episode_seconds)
-        self._process, self._connection = spawn("spar.certification.simulator.worker", *arguments)
+    def __init__(self, terms: Terms, folder: Path, episode_seconds: float, forked: bool = False) -> None:
+        self._process: Forked | Popen[bytes]
+        if forked:
+            from spar.certification.simulator.worker import work
+
+            self._process = Forked(partial(work, terms=terms, folder=folder, episode_seconds=episode_seconds))
+            self._connection = self._process.connection
+        else:
+            arguments = terms.model_dump_json(), str(folder), str(episode_seconds)
+            self._process, self._connection = spawn("spar.certification.simulator.worker", *arguments)
         self._episode_seconds = episode_seconds
         self._timeout = episode_seconds + _START_SECONDS
         self._policies = tempfile.TemporaryDirectory(prefix="spar-")

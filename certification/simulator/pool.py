@@ -19,6 +19,7 @@ from spar.errors import BadInput, SimulatorFault, require_extra
 from spar.policy.spec import Policy, Spaces
 from spar.settings import GateSettings
 from spar.simulation.seeds import seed_of
+from spar.system.processes import may_fork
 from spar.task import Terms
 
 if TYPE_CHECKING:
@@ -41,10 +42,11 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
         """The digest of the last policy with which the simulator passed the check of its seeding."""
         self._side_by_side = gate.simulators_per_worker
 
-    def start(self, count: int | None = None) -> None:
+    def start(self, count: int | None = None, *, fresh: bool = False) -> None:
+        """A `fresh` process has run nothing yet, so workers can be forked from it and need import nothing again."""
         count = count or self._gate.workers or min(os.cpu_count() or 1, 8)
         if len(self._workers) < count:
-            make: Callable[[Terms, Path, float], Worker] = LocalWorker
+            make: Callable[[Terms, Path, float], Worker] = partial(LocalWorker, forked=fresh and may_fork())
             if self._gate.ray_address:
                 require_extra("ray", "ray")
                 from spar.certification.simulator.ray_worker import RayWorker

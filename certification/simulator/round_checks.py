@@ -15,6 +15,7 @@ from spar.simulation.rounds import Rounds
 
 _COMPARED_STEPS, _BRIEF_STEPS, _WHOLE_STEPS = 64, 4, 500
 _FEWEST_ROUNDS, _ROUNDS, _EPISODES, _SECONDS = 3, 32, 1024, 1.5
+_MOST_NUMBERS = 2**24
 _LOG_SURELY = math.log(1e-9)
 _FIX = (
     "Draw all randomness from the seed that `reset` is given. If it can be seeded only as it is made, as EnvPool can, "
@@ -33,22 +34,23 @@ def check_rounds(rounds: Rounds, player: Player, on_step: Watcher) -> Checked:
             rounds.reset(check_seed(0))
         return streams_in(rounds.envs[0])
 
-    first, before, other = play(0, _COMPARED_STEPS), set() if rounds.rebuilt else streams(), play(1, _COMPARED_STEPS)
-    wanted, whole, brief = max(_ROUNDS, _EPISODES // rounds.copies), list[list[Episode]](), list[list[Episode]]()
+    numbers = rounds.copies * math.prod(player.spec.spaces.observation_shape)
+    steps = min(max(_MOST_NUMBERS // numbers, 2), _COMPARED_STEPS)
+    first, before, other = play(0, steps), set() if rounds.rebuilt else streams(), play(1, steps)
+    wanted, whole, brief = max(_ROUNDS, _EPISODES // rounds.copies), list[list[Episode]](), list[list[Array]]()
     while len(whole) < wanted and sum(max(map(len, own)) or 1 for own in whole) < _WHOLE_STEPS:
         whole.append(play(len(whole), None, rewards_only=True))
     deadline = time.monotonic() + _SECONDS
     while len(brief) < wanted and (len(brief) < _FEWEST_ROUNDS or time.monotonic() < deadline):
-        brief.append(play(len(brief), _BRIEF_STEPS))
-    same, different = gaps_between(first, play(0, _COMPARED_STEPS)), gaps_between(first, other)
+        brief.append(list(map(_summary, play(len(brief), min(steps, _BRIEF_STEPS)))))
+    same, different = gaps_between(first, play(0, steps)), gaps_between(first, other)
     rounding = np.quantile(same, 0.9) <= max(min(ROUNDING, np.median(different) / 100), 100 * EXACT)
     if (same.max() > EXACT and not (rounding and np.median(same))) or (before and before != streams()):
         raise BadInput(f"The vector environment gave different episodes for the same seed and the same policy. {_FIX}")
     if different.max() <= same.max() and gaps_between(first, first[1:] + first[:1]).max() > ROUNDING:
         raise BadInput(f"The vector environment gives the same episodes whatever the seed. {_FIX}")
     returns = np.array([[episode.rewards.sum() for episode in own] for own in whole])
-    summaries = np.array([list(map(_summary, own)) for own in brief])
-    if any(_differ_by_round(values) for values in (returns, *np.moveaxis(summaries, 2, 0))):
+    if any(_differ_by_round(values) for values in (returns, *np.moveaxis(np.array(brief), 2, 0))):
         raise BadInput(
             "The copies of the vector environment are more alike within a round than between rounds, so their episodes "
             "are not independent. Draw each random quantity, such as gravity or a goal, for each copy by itself."

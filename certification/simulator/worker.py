@@ -11,10 +11,11 @@ from contextlib import suppress
 from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import numpy as np
 
 from spar.certification import outcomes
-from spar.certification.simulator.local_worker import Message
 from spar.certification.simulator.reproducibility import SeedCheck
 from spar.certification.simulator.round_checks import check_rounds
 from spar.episodes import Episode
@@ -27,6 +28,8 @@ from spar.simulation.rollouts import Simulators
 from spar.simulation.rounds import Rounds, open_simulator
 from spar.system.processes import kill_descendants
 from spar.task import Terms
+
+Message = dict[str, Any]
 
 
 class _Cancelled(BaseException):
@@ -137,7 +140,12 @@ def _terminate() -> NoReturn:
     os._exit(0)
 
 
+def work(connection: Connection, terms: Terms, folder: Path, episode_seconds: float) -> None:
+    np.random.seed()  # forked workers would share a stream
+    Worker(connection, terms, folder, episode_seconds).run()
+
+
 if __name__ == "__main__":
     descriptor, terms, folder, episode_seconds = sys.argv[1:]
     os.set_inheritable(int(descriptor), False)
-    Worker(Connection(int(descriptor)), Terms.model_validate_json(terms), Path(folder), float(episode_seconds)).run()
+    work(Connection(int(descriptor)), Terms.model_validate_json(terms), Path(folder), float(episode_seconds))

@@ -1,5 +1,6 @@
 """The `spar` command. Each command imports what it needs as it runs, so that `--help` is instant."""
 
+import os
 import sys
 
 import typer
@@ -23,6 +24,7 @@ app.add_typer(upkeep.tokens, name="token")
 
 
 def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # spar's matrices are small, and idle threads would spin
     try:
         app(prog_name="spar")
     except SparError as error:

@@ -40,6 +40,10 @@ class Rewards:
         if slot and slot.flags & ENDED:
             return slot.step + 1
         runner = self.deployment.view.incumbent.runner
+        if runner.spec.spaces.features and [] in (
+            observation.values() if isinstance(observation, dict) else [observation]
+        ):
+            observation = None  # at its end, an episode may have no items left
         logged = self.experience.append(
             episode_id=[episode_id],
             step=steps,

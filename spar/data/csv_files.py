@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from spar.data.cells import Column, Table
+from spar.data.cells import Column, Table, is_string
 from spar.data.roles import Wanted
 from spar.errors import BadInput
 
@@ -47,9 +47,16 @@ def read_csv(path: Path, wanted: Wanted, texts: Collection[str]) -> Table:
     cells = _by_arrow(path, delimiter, skipped, len(header), types) or _by_python(
         path, delimiter, skipped, len(header), max(types)
     )
+    if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+        cells = partial(_trimmed, cells)
     columns = {role: {header[at].strip(): cells(at) for at in own} for role, own in places.items()}
     unread = {name.strip(): partial(cells, at) for at, name in enumerate(header) if at not in types and name.strip()}
     return Table(path, columns, delimiter != ",", unread)
+
+
+def _trimmed(cells: _Cells, at: int) -> Column:
+    """In a file with a space after each delimiter, that space is no part of a text."""
+    return pc.utf8_ltrim(column, " ") if is_string(column := cells(at)) else column
 
 
 def _type_of(cell: str) -> Any:

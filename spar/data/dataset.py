@@ -76,7 +76,7 @@ class Dataset:
     def fitted(self, spaces: Spaces, *, ordered: bool = False) -> Self:
         """The data set with its observations' parts in the policy's order. Refuses if it does not fit the task."""
         dataset = self
-        if (order := column_order(self.layout, spaces.parts, ordered)) is not None:
+        if (order := column_order(self.layout, spaces.parts, ordered, spaces.ignored)) is not None:
             observations, finals = self.episodes.observations[:, order], self.episodes.final_observations[:, order]
             episodes = replace(self.episodes, observations=observations, final_observations=finals)
             dataset = replace(self, episodes=episodes, layout=())

@@ -15,7 +15,7 @@ Layout = tuple[tuple[str, int], ...]
 """The name and width of each column that a file's observation was joined from, in order."""
 
 
-def column_order(layout: Layout, parts: Parts, ordered: bool) -> Array | None:
+def column_order(layout: Layout, parts: Parts, ordered: bool, ignored: Sequence[str] = ()) -> Array | None:
     """Indices that bring a file's observation into the order of `parts`, or None if it is to be taken as it stands.
 
     Names decide wherever they match. Where they do not, `ordered` says that the user has stated the inputs' order.
@@ -25,7 +25,7 @@ def column_order(layout: Layout, parts: Parts, ordered: bool) -> Array | None:
     names, keys = [name for name, _ in layout], list(dict(parts))
     cells = [np.arange(*span) for span in pairwise(accumulate((width for _, width in layout), initial=0))]
     slots = [slot_of(name, keys) for name in names]
-    own = [at for at, name in enumerate(names) if slots[at] or name != mask_key(names)]
+    own = [at for at, name in enumerate(names) if slots[at] or not (name == mask_key(names) or slot_of(name, ignored))]
     if {slot and slot[0] for slot in (slots[at] for at in own)} == set(range(1, len(keys) + 1)):
         return np.concatenate([cells[at] for at in sorted(own, key=lambda at: slots[at] or ())])
     starts = list(accumulate((int(np.prod(shape)) for _, shape in parts), initial=0))

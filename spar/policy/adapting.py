@@ -43,6 +43,8 @@ def adapted(model: onnx.ModelProto, settings: PolicySettings, spaces: Spaces | N
     stated, names = spaces or stated_actions(settings), [port.name for port in model.graph.output]
     shown: Shown | None
     if classifier := classifier_in(model):
+        if spaces and not (spaces.n_actions or spaces.action_shape or spaces.items):  # any whole number is an action
+            return Shown(output=classifier.label), False
         shown = _of_classifier(model, classifier, settings, stated)
     elif outputs := settings.outputs or _outputs_of_parts(names, settings, stated):
         shown = _of_parts(model, outputs, stated)
@@ -65,13 +67,8 @@ def stated_actions(settings: PolicySettings) -> Spaces | None:
 
 
 def _builder(model: onnx.ModelProto) -> Builder:
-    """Tree libraries declare an old operator set or none, and use nothing of it that changed before the ninth."""
-    own = [opset for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
-    if any(node.domain for node in model.graph.node):
-        for opset in own or [model.opset_import.add(domain="")]:
-            opset.version = max(opset.version, 9)
-    elif opset_of(model) < 9:
-        model.CopyFrom(editable(model))
+    if (newer := editable(model)) is not model:
+        model.CopyFrom(newer)
     return Builder("spar.adapted", opset_of(model))
 
 

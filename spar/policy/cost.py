@@ -73,10 +73,11 @@ def _shapes(outline: onnx.ModelProto, rows: int) -> dict[str, list[int]]:
     """The shape of every tensor whose size is known for a batch of this many rows."""
     model = onnx.ModelProto()
     model.CopyFrom(outline)
-    for port in model.graph.input:
-        sizes = port.type.tensor_type.shape.dim
+    shapes_in = [port.type.tensor_type.shape.dim for port in model.graph.input]
+    batch_first = any(sizes[0].dim_value <= 0 for sizes in shapes_in if sizes)
+    for sizes in shapes_in:
         ragged = len(sizes) > 1 and sizes[1].dim_value <= 0 and all(size.dim_value > 0 for size in sizes[2:])
-        if ragged:  # a list in each row. The runner sees to it that none is longer.
+        if ragged and (sizes[0].dim_value <= 0 or not batch_first):  # a list, and the runner allows none that is longer
             sizes[1].dim_value = max(MAX_LENGTH, rows)
         for size in [size for size in sizes if size.dim_value <= 0][:1]:
             size.dim_value = rows

@@ -18,7 +18,12 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def editable(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The nodes that spar adds need opset 9."""
+    """The nodes that spar adds need opset 9. Tree libraries declare an older one, but use nothing that changed."""
+    if any(node.domain == "ai.onnx.ml" for node in model.graph.node):
+        for opset in [own for own in model.opset_import if own.domain in ("", "ai.onnx")] or [
+            model.opset_import.add(domain="")
+        ]:
+            opset.version = max(opset.version, 9)
     return model if opset_of(model) >= 9 else onnx.version_converter.convert_version(model, 9)
 
 

@@ -188,5 +188,5 @@ def _outgrows_its_bound(session: Session, spec: Spec) -> bool:
     """A graph's cost is bounded for so many rows, and for a list of up to `MAX_LENGTH` in each."""
     if spec.scores_rows:
         return spec.batching != "batched" and session.max_rows < MAX_LENGTH
-    ragged = any(port.ragged for port in session.inputs.values())
+    ragged = any(session.inputs[name].ragged for name in spec.inputs)
     return ragged and math.prod(spec.spaces.observation_shape) > MAX_LENGTH

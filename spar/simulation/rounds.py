@@ -48,7 +48,11 @@ def open_simulator(
 class Rounds(Playing):
     def __init__(self, task: Task, folder: Path, requirements: Requirements | None, first: Env) -> None:
         super().__init__(task, folder, requirements, first)
-        self.copies, self.rebuilt = copies_in(first), takes_seed(task)
+        self.copies, self.rebuilt = copies_in(first), False
+        if takes_seed(task):
+            with as_faults(), warnings.catch_warnings(action="ignore"):
+                one, same, other = (repr(on_host(self.reset(seed)[0])) for seed in (1, 1, 2))
+            self.rebuilt = one != same or one == other
 
     def run(
         self, player: Player, seeds: Sequence[int], on_step: Watcher = lambda: None, *, rewards_only: bool = False
@@ -61,7 +65,7 @@ class Rounds(Playing):
         return episodes
 
     def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        """A factory that takes a seed is called again with it, because EnvPool can be seeded in no other way."""
+        """One that is not seen to follow the seed is made again with it, if its factory takes one, as EnvPool needs."""
         if self.rebuilt:
             self.close()
             self.envs.append(fresh_env(self._task, self._folder, seed=seed))

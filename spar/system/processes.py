@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import Pipe
+from multiprocessing import Pipe, get_context
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -51,3 +53,38 @@ def spawn(module: str, *arguments: str) -> tuple[subprocess.Popen[bytes], Connec
     with theirs:  # in a session of its own, as Ctrl-C is the parent's to handle
         options: Any = {"pass_fds": [theirs.fileno()], "env": env, "start_new_session": True}
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, **options), ours
+
+
+def may_fork() -> bool:
+    """Only Linux's own libraries survive a fork, and no lock may be held by another thread."""
+    return sys.platform == "linux" and threading.active_count() == 1
+
+
+class Forked:
+    """As `spawn`, but the child starts with all that this process has imported, and calls a function."""
+
+    def __init__(self, run: Callable[[Connection], None]) -> None:
+        self.connection, theirs = Pipe()
+        self._process = get_context("fork").Process(target=self._child, args=(run, theirs))
+        with theirs:
+            self._process.start()
+        self.pid = self._process.pid or 0
+        while self.poll() is None and os.getsid(self.pid) != self.pid:  # until then, its group cannot be ended
+            time.sleep(0.0005)
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self) -> int | None:
+        while self.poll() is None:  # joining would also wait for any process that it has forked
+            time.sleep(0.001)
+        return self.poll()
+
+    def _child(self, run: Callable[[Connection], None], theirs: Connection) -> None:
+        self.connection.close()
+        os.setsid()
+        os.dup2(2, 1)
+        os.environ["OMP_NUM_THREADS"] = "1"
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        run(theirs)

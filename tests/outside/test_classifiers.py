@@ -31,6 +31,7 @@ from spar.policy.observations import observations_of
 from spar.policy.runner import Runner
 from spar.policy.spec import Spaces
 from spar.settings import PolicySettings
+from spar.training.trainer import Trainer
 from tests import graphs, rig, tasks
 from tests.outside import loops
 
@@ -99,6 +100,40 @@ def test_classes_meet_the_task_s_actions_by_their_values():
         assert (policy.spec.spaces.n_actions, served(policy, X)) == (6, model.predict(X).tolist())
     with pytest.raises(BadInput, match="the class 4, and the task takes one of 4"):
         rig.policy_of(graph, Spaces(observation_shape=(4,), n_actions=4))
+
+
+def test_where_any_whole_number_is_an_action_a_classifier_gives_its_label():
+    graph = converted(model := linear_model.LogisticRegression(), X, LABELS["gaps"])
+    assert served(rig.policy_of(graph, Spaces(observation_shape=(4,))), X) == model.predict(X).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lightgbm.LGBMRegressor(n_estimators=9, verbose=-1),
+        lambda: xgboost.XGBRegressor(n_estimators=9),
+        linear_model.Ridge,
+    ],
+)
+def test_a_regressor_ranks_items_in_spar_and_out_of_it(make):
+    policy = rig.policy_of(converted(model := make(), X, X[:, 0] + X[:, 1]), output_kind="items", slate_size=3)
+    (slate,) = served(policy, [X])
+    assert model.predict(X)[slate] == pytest.approx(np.sort(model.predict(X))[:-4:-1])
+    session = onnxruntime.InferenceSession(exported(policy).SerializeToString())
+    assert (session.run(None, {policy.spec.inputs[0]: X})[0].tolist(), Runner(policy).sandboxed) == ([slate], False)
+
+
+def test_the_trainer_takes_over_from_a_classifier_with_its_labels(tmp_path, clock):
+    graph = converted(linear_model.LogisticRegression(), X, LABELS["gaps"])
+    workspace = rig.make_workspace(tmp_path, graph, loops.SHOP, policy={"exploration": "epsilon_greedy"})
+    with rig.served(workspace) as client:
+        reply = loops.posted(client, "/v1/act/batch", observations=X.tolist() * 4)
+        loops.posted(client, "/v1/rewards/batch", episode_ids=reply["episode_ids"], values=[1] * 1200)
+    clock.passes(61)
+    (trainer := Trainer(workspace)).tick()
+    student = served(workspace.policies.get(trainer.progress.base), X)
+    assert np.mean(student == np.array(served(workspace.policy(1), X))) > 0.95
 
 
 def test_settings_say_what_a_graph_does_not_show_and_the_error_shows_their_lines():

@@ -12,7 +12,7 @@ from spar import Client
 from spar.policy.observations import observations_of
 from spar.policy.runner import Runner
 from tests import graphs, rig
-from tests.outside import loops
+from tests.outside import loops, simulators
 from tests.outside.test_classifiers import converted
 from tests.outside.ways import certify, env_of
 
@@ -167,6 +167,13 @@ def test_items_in_a_simulator(tmp_path, size):
             ]
             == verdict
         )
+
+
+def test_a_client_plays_a_simulator_whose_items_run_out(tmp_path):
+    task = {"env": "tests.outside.simulators:Shelf", "return_range": (0, 1)}
+    rig.make_workspace(tmp_path, scorer((1, 0)), {"task": task, "gate": {"floor": 0.5, "workers": 1}})
+    with rig.serving(tmp_path) as (_, url), Client(url) as client:
+        assert client.play(simulators.Shelf(), 5, seed=0) == [1] * 5
 
 
 def test_token_ids_of_any_length_need_no_mask_and_take_one(tmp_path, clock):

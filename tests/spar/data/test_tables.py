@@ -52,3 +52,11 @@ def test_lists_read_alike_from_csv_json_lines_and_parquet(tmp_path):
     pq.write_table(pa.table({"x": [[1, 2]]}), tmp_path / "a.parquet")
     for path in tmp_path.iterdir():
         assert read_table(path, ["x"]).arrays("x", (2,)).tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    "text", ["id,city\n1,007\n2,Lima", "id, city\n1, 007\n2, Lima", "id;city\r\n1;007\r\n;\r\n2;Lima\r\n"]
+)
+def test_a_text_stays_as_it_is_written_whichever_parser_reads_it(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    assert read_table(tmp_path / "a.csv", ["id", "city"], texts=["city"]).only("city")[1].to_pylist() == ["007", "Lima"]
