@@ -6,7 +6,7 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.certification.breaches import require_in_range
-from spar.certification.outcomes import NOTHING, Ending, unknowns, with_columns
+from spar.certification.outcomes import FAULTY, NOTHING, Ending, fault_share, unknowns, with_columns
 from spar.certification.stats.bounds import Betting, lower_bound, upper_bound
 from spar.claims import MAX_CALIBRATION_EPISODES, Calibration
 from spar.errors import BadInput, Refused, SparError
@@ -34,6 +34,8 @@ def calibrate(
         yield count
         if count > 1.1 * checked:
             checked = count
+            if count >= 8 and (faults := fault_share(with_columns(*drawn))) > 0.9:
+                raise BadInput(f"Version {version} sets no floor: it {FAULTY.format(faults)}")
             calibration = _measured(with_columns(*drawn), version, terms, delta, gate)
             if calibration.tight:
                 return calibration

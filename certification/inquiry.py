@@ -1,6 +1,7 @@
 """A question to the gate with no workspace: about a simulator, a table of returns, logged steps or a split."""
 
 import filecmp
+import logging
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from spar.certification.outcomes import FAULTY
 from spar.certification.simulator.pool import RolloutPool
 from spar.claims import Claim
 from spar.errors import BadInput
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from spar.certification.plan import Pilot
 
 
+log = logging.getLogger(__name__)
 LOGGED = "logged"
 
 
@@ -47,7 +50,11 @@ class Inquiry(NamedTuple):
                     while True:
                         yield next(screening) or 0
                 except StopIteration as end:
-                    claim, _ = end.value
+                    claim, screened = end.value
+            if screened.incumbent_faults > 0.5:  # it scores the worst there, so nearly anything would pass
+                raise BadInput(f"The policy to compare with {FAULTY.format(screened.incumbent_faults)}")
+            if screened.incumbent_faults:
+                log.warning("The policy to compare with %s", FAULTY.format(screened.incumbent_faults))
         return (yield from self.source.certify(self.policy, claim, start))
 
 
@@ -120,11 +127,11 @@ def _read(settings: Settings, files: Files, pool: RolloutPool) -> Inquiry:
     assert policy is not None
     assert files.logs is not None
     asked, theirs = claim("off_policy", gate.max_episodes), files.logging_policy
-    logging = read_policy(theirs, files.logging_settings, policy.spec.spaces) if theirs else None
+    logger = read_policy(theirs, files.logging_settings, policy.spec.spaces) if theirs else None
     reading = policy.spec, terms, files.columns, bool(settings.policy.inputs)
-    log = tables.read_log(files.logs, *reading)
+    steps = tables.read_log(files.logs, *reading)
     earlier = tables.read_log(files.fit_logs, *reading) if files.fit_logs else None
     if files.fit_logs and filecmp.cmp(files.fit_logs, files.logs, shallow=False):
         raise BadInput("The value model must be fitted on other episodes than the evidence.")
-    compared = Asked(gate.epsilon, logging.digest if logging else None) if files.against else None
-    return Inquiry(logged.Logged(policy, asked, log, logging, earlier, compared), policy, asked)
+    compared = Asked(gate.epsilon, logger.digest if logger else None) if files.against else None
+    return Inquiry(logged.Logged(policy, asked, steps, logger, earlier, compared), policy, asked)

@@ -140,3 +140,10 @@ def effective_sample_size(outcomes: Array) -> float:
 
 def fingerprint(outcomes: Array) -> str:
     return hashlib.sha256(outcomes.tobytes()).hexdigest()
+
+
+def fault_share(outcomes: Array) -> float:
+    return float(np.mean(outcomes["ending"] == Ending.POLICY_FAULT))
+
+
+FAULTY = "gave no finite action in {:.0%} of its episodes, or none within its limits. Those score the worst return."

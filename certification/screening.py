@@ -25,6 +25,8 @@ class Screening:
     """The incumbent's mean return there."""
     hint: str | None = None
     """What to do about episodes whose returns are unknown, if they stand in the way."""
+    incumbent_faults: float = 0
+    """The share of those episodes in which the incumbent gave no usable action."""
 
     def settled(self, claim: Claim, differing: int = 0) -> bool:
         """Whether more episodes are unlikely to change the answer.

@@ -1,7 +1,7 @@
 """The exceptions that carry every error message meant for a user."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -53,3 +53,9 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote, and with no URL's password."""
     line = (str(error).strip() or type(error).__name__).splitlines()[0]
     return re.sub(r"://[^/\s]*@", "://", line)[:300]
+
+
+def listed(names: Iterable[object], most: int = 200) -> str:
+    """With commas between them, and cut after a whole name if they are too long."""
+    text = ", ".join(map(str, names))
+    return text if len(text) <= most else f"{text[:most].rpartition(', ')[0] or text[:most]} and more"

@@ -48,6 +48,18 @@ def row_of(batch: Any, at: int) -> Any:
     return {name: row_of(part, at) for name, part in batch.items()} if isinstance(batch, Mapping) else batch[at]
 
 
+def by_key(infos: Any) -> dict[str, Any]:
+    """A vector's `info` as a list for each key, if it came as a dictionary for each copy."""
+    if isinstance(infos, Mapping):
+        return dict(infos)
+    keys = {key for own in infos for key in own}
+    columns = {key: [own.get(key) for own in infos] for key in keys}
+    columns |= {f"_{key}": [key in own for own in infos] for key in keys}
+    return columns | (
+        {"final_info": by_key([own.get("final_info") or {} for own in infos])} if "final_info" in keys else {}
+    )
+
+
 def own_info(infos: Mapping[str, Any], at: int, keys: Sequence[str | None]) -> dict[str, Any]:
     """One copy's values of these keys. A vector has zeros for copies that gave none, and says which in `_key`."""
     given = (key for key in keys if key and key in infos and (f"_{key}" not in infos or infos[f"_{key}"][at]))

@@ -9,7 +9,7 @@ from spar.arrays import Array
 from spar.certification.breaches import require_in_range
 from spar.certification.comparing import Asked, baseline_of, paired
 from spar.certification.evidence.base import EvidenceSource, Screened, Start
-from spar.certification.outcomes import NOTHING, Batches, of_returns, with_columns
+from spar.certification.outcomes import NOTHING, Batches, fault_share, of_returns, with_columns
 from spar.certification.plan import Pilot
 from spar.certification.screening import FEWEST_EPISODES, MOST_ROLLOUTS, Screening
 from spar.certification.simulator.pool import RolloutPool
@@ -53,10 +53,13 @@ class Shadow(EvidenceSource):
         while True:
             ours = yield from self._extended(candidate, claim.terms, ours, count)
             known = self._incumbent.get(incumbent.digest, NOTHING)
-            known = yield from self._extended(incumbent, claim.terms, known, count, check=False)
+            known = yield from self._extended(incumbent, claim.terms, known, count)
             self._incumbent = {incumbent.digest: known}
             pilot = paired(ours, known[:count], claim.terms)
-            claim, screening = _sized(claim, asked, pilot), Screening(pilot, float(known["low"][:count].mean()))
+            claim, screening = (
+                _sized(claim, asked, pilot),
+                Screening(pilot, float(known["low"][:count].mean()), None, fault_share(known[:count])),
+            )
             spent = ours["steps"].sum() * 2 > self._screening_steps or count >= MOST_ROLLOUTS
             # Short episodes are cheap, and a larger pilot sizes the bets and the margin better.
             if spent or (screening.settled(claim) and ours["steps"].sum() >= _FEWEST_STEPS):
@@ -78,12 +81,10 @@ class Shadow(EvidenceSource):
                 half = len(batch) // 2
                 yield paired(batch[:half], batch[half:], terms) if incumbent and half else batch
 
-    def _extended(
-        self, policy: Policy, terms: Terms, known: Array, count: int, check: bool = True
-    ) -> Generator[None, None, Array]:
+    def _extended(self, policy: Policy, terms: Terms, known: Array, count: int) -> Generator[None, None, Array]:
         """The `known` outcomes on the screening seeds, and more up to `count`."""
         batches, episodes = [known], range(len(known), count)
-        with closing(self._pool.outcomes(policy, seeds.SCREENING.start, episodes, check=check)) as outcomes:
+        with closing(self._pool.outcomes(policy, seeds.SCREENING.start, episodes)) as outcomes:
             for batch in outcomes:
                 require_in_range(batch, terms, "a screening episode")
                 batches.append(batch)

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from itertools import chain, cycle, islice
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from spar.arrays import Array
 from spar.certification.breaches import require_in_range
 from spar.certification.outcomes import NOTHING, Batches, outcome_type
+from spar.certification.simulator.blocks import Blocks, Vector
 from spar.certification.simulator.local_worker import LocalWorker, Message
 from spar.errors import BadInput, SimulatorFault, require_extra
 from spar.policy.spec import Policy, Spaces
@@ -36,10 +37,10 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
         self._terms, self._gate, self._folder = terms, gate, folder
         self._workers: list[Worker] = []
         self._job = 0
-        self._copies: int | None = None
-        """How many copies a vector environment has, or zero. It is unknown until a worker has made the simulator."""
-        self._checked: str | None = None
-        """The digest of the last policy with which the simulator passed the check of its seeding."""
+        self._vector: Vector | None = None
+        """It is unknown until a worker has made the simulator."""
+        self._checked: set[str] = set()
+        """The digests of the policies with which the simulator has passed the check of its seeding."""
         self._side_by_side = gate.simulators_per_worker
 
     def start(self, count: int | None = None, *, fresh: bool = False) -> None:
@@ -67,31 +68,43 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
             self._workers[0].send({"job": job, "do": "spaces"})
             *_, reply = self._reply(self._workers[0])
         assert reply
-        self._copies = reply["copies"]
+        self._vector = Vector(*reply["vector"])
         return Spaces(**reply["spaces"])
 
     def check(self, policy: Policy) -> Batches:
         """Refuses a simulator whose episodes the seed does not decide. Yields empty batches while it works."""
         return self.outcomes(policy, 0, range(0))
 
-    def outcomes(
-        self, policy: Policy, first: int, episodes: range, *, check: bool = True, beside: Policy | None = None
-    ) -> Batches:
+    def outcomes(self, policy: Policy, first: int, episodes: range, *, beside: Policy | None = None) -> Batches:
         """Episode i has the seed `seed_of(first + i)`. Results come in that order, whichever ends first.
 
-        With each new policy, the first worker checks the simulator, while the others begin on their episodes.
+        With each new policy, one worker checks the simulator, while the others begin on their episodes.
         If a policy plays `beside` it, the second half of each batch is that policy's outcomes on the same seeds.
         """
         self.start()
-        width, has_policy, due = self._side_by_side, set[Worker](), deque[Worker]()
-        if self._copies is None:
-            yield from self._ask_for_copies()
-        requests = self._rounds(first, episodes, self._copies) if self._copies else self._groups(first, episodes)
-        if check and self._checked != policy.digest:
-            requests = chain([{"do": "check", "several": self._gate.simulators_per_worker > 1}], requests)
-        assignments = zip(requests, cycle(self._workers))
+        policies, width = [policy, *filter(None, [beside])], self._side_by_side
+        if self._vector is None:
+            yield from self._ask_about_vector()
+        if self._vector and self._vector.copies:
+            blocks = Blocks(self._vector, first, episodes, len(policies))
+            with closing(self._played(blocks.requests(), policies)) as rounds:
+                yield from map(blocks.add, rounds)
+            return
+        yield from self._played(self._groups(first, episodes), policies)
+        if width != self._side_by_side:  # the check failed side by side
+            yield from self.outcomes(policy, first, episodes, beside=beside)
+
+    def _played(self, requests: Iterator[Message], policies: list[Policy]) -> Batches:
+        width, has_policy, due, several = (
+            self._side_by_side,
+            set[Worker](),
+            deque[Worker](),
+            self._gate.simulators_per_worker > 1,
+        )
+        unchecked = {own.digest: None for own in policies if own.digest not in self._checked}
+        checks = ({"do": "check", "digest": digest, "several": several} for digest in unchecked)
+        assignments = zip(chain(checks, requests), cycle(self._workers))
         with self._new_job() as job:
-            policies = [policy, *filter(None, [beside])]
             about = {"job": job, "policies": list(map(_about, policies))}
             while width == self._side_by_side:
                 for request, worker in islice(assignments, _REQUESTS_AHEAD * len(self._workers) - len(due)):
@@ -101,16 +114,16 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
                 if not due:
                     return
                 for reply in self._reply(due.popleft()):
-                    if reply and "side_by_side" in reply:
+                    if reply and "checked" in reply:
                         require_in_range(self._outcomes(reply), self._terms, "an episode that checked the simulator")
-                        self._checked, self._side_by_side = policy.digest, width if reply["side_by_side"] else 1
-                    yield self._outcomes(reply) if reply and "side_by_side" not in reply else NOTHING
-        yield from self.outcomes(policy, first, episodes, beside=beside)  # the check failed side by side
+                        self._checked.add(reply["checked"])
+                        self._side_by_side = width if reply["side_by_side"] else 1
+                    yield self._outcomes(reply) if reply and "checked" not in reply else NOTHING
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().stop()
-        self._checked = self._copies = None  # new workers load the simulator's code again
+        self._checked, self._vector = set(), None  # new workers load the simulator's code again
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -139,18 +152,12 @@ class RolloutPool(AbstractContextManager["RolloutPool"]):
     def _outcomes(self, reply: Message) -> Array:
         return np.frombuffer(bytes.fromhex(reply["outcomes"]), outcome_type(self._terms.requirements))
 
-    def _ask_for_copies(self) -> Batches:
+    def _ask_about_vector(self) -> Batches:
         with self._new_job() as job:
             self._workers[0].send({"job": job, "do": "spaces"})
             for reply in self._reply(self._workers[0]):
-                self._copies = reply["copies"] if reply else None
+                self._vector = Vector(*reply["vector"]) if reply else None
                 yield NOTHING
-
-    def _rounds(self, first: int, episodes: range, copies: int) -> Iterator[Message]:
-        """A round has the seed of its first episode."""
-        for start in range(episodes.start - episodes.start % copies, episodes.stop, copies) if episodes else ():
-            wanted = max(episodes.start - start, 0), min(episodes.stop - start, copies)
-            yield {"do": "play", "seeds": [seed_of(first + start)], "copies": wanted}
 
     def _groups(self, first: int, episodes: range) -> Iterator[Message]:
         """Yields groups of episodes: small at first, as the verdict may come early, then large, to batch inference.

@@ -69,30 +69,36 @@ class Worker:
         if request["do"] == "spaces":
             spaces = spaces_in(self._simulators.envs[0], self._terms.task)
             unstored = {"gymnasium_order": spaces.gymnasium_order, "negotiable": True}
-            return {"spaces": spaces.model_dump() | unstored, "copies": self._simulators.copies}
+            return {
+                "spaces": spaces.model_dump() | unstored,
+                "vector": (self._simulators.copies, self._simulators.seeded_apart),
+            }
         episodes = len(request.get("seeds", range(8))) * len(request["policies"]) * (self._simulators.copies or 1)
         on_step = self._watching(request["job"], self._episode_seconds * episodes)
         on_step()
         self._runners = {own["digest"]: self._runner(Path(request["folder"]), **own) for own in request["policies"]}
         runners = [self._runners[own["digest"]] for own in request["policies"]]
-        if isinstance(self._simulators, Rounds):
-            return self._in_rounds(self._simulators, request, runners, on_step)
         if request["do"] == "check":
-            checked = SeedCheck(self._simulators, runners[0], request["several"], on_step).run()
-            self._simulators.close(keep=max(request["several"] * 16, 1))
-            return self._report(checked.episodes) | {"side_by_side": checked.side_by_side}
-        played = (self._simulators.run(runner, request["seeds"], on_step, rewards_only=True) for runner in runners)
-        return self._report([episode for episodes in played for episode in episodes])
-
-    def _in_rounds(self, rounds: Rounds, request: Message, runners: list[Runner], on_step: Watcher) -> Message:
-        if request["do"] == "check":
-            return self._report(check_rounds(rounds, runners[0], on_step).episodes) | {"side_by_side": True}
-        (seed,), keys = request["seeds"], [(own["digest"], request["seeds"][0]) for own in request["policies"]]
+            return {"checked": request["digest"]} | self._check(
+                self._runners[request["digest"]], request["several"], on_step
+            )
+        if not self._simulators.copies:
+            played = (self._simulators.run(runner, request["seeds"], on_step, rewards_only=True) for runner in runners)
+            return self._report([episode for episodes in played for episode in episodes])
+        keys = [(own["digest"], *request["seeds"]) for own in request["policies"]]
         self._rounds = {
-            key: self._rounds.get(key) or rounds.run(runner, [seed], on_step, rewards_only=True)
+            key: self._rounds.get(key) or self._simulators.run(runner, request["seeds"], on_step, rewards_only=True)
             for key, runner in zip(keys, runners, strict=True)
         }
-        return self._report([episode for key in keys for episode in self._rounds[key][slice(*request["copies"])]])
+        return self._report([episode for key in keys for episode in self._rounds[key]])
+
+    def _check(self, runner: Runner, several: bool, on_step: Watcher) -> Message:
+        if isinstance(self._simulators, Rounds):
+            check_rounds(self._simulators, runner, on_step)
+            return self._report([]) | {"side_by_side": True}
+        checked = SeedCheck(self._simulators, runner, several, on_step).run()
+        self._simulators.close(keep=max(several * 16, 1))
+        return self._report(checked.episodes) | {"side_by_side": checked.side_by_side}
 
     def _runner(self, folder: Path, digest: str, max_rows: int | None) -> Runner:
         return self._runners.get(digest) or Runner(Policy.load(folder / digest, digest), max_rows=max_rows)

@@ -180,11 +180,11 @@ class Acting:
         return distribution.mode(), [None] * len(faults), states, faults
 
     def _commit_each(self, batch: Batch, results: list[_Actions]) -> list[Result]:
-        faulty: dict[int, str] = {}  # what is wrong at each position
+        faulty: dict[int, tuple[_Group, int]] = {}  # each position's group, and its row there
         for group, (*_, faults) in zip(batch.groups, results, strict=True):
             if which := np.flatnonzero(faults).tolist():
                 self._log_faults(at_fault := group.take(which))
-                faulty |= {at: _fault(at_fault, row) for row, at in enumerate(at_fault.positions)}
+                faulty |= {at: (at_fault, row) for row, at in enumerate(at_fault.positions)}
         firsts = [next((at for at in range(*span) if at in faulty), None) for span in batch.spans]
         refused = {at for span in batch.spans if not faulty.keys().isdisjoint(range(*span)) for at in range(*span)}
         self._undo_admission(batch, refused)
@@ -194,7 +194,9 @@ class Acting:
                 sound, own = group.take(which), [_take(column, which) for column in result]
                 answers |= zip(sound.positions, self._commit(sound, (own[0], own[1], own[2], own[3])), strict=True)
         return [
-            [answers[at] for at in range(start, end)] if first is None else Invalid(faulty[first], first - start)
+            [answers[at] for at in range(start, end)]
+            if first is None
+            else Invalid(_fault(*faulty[first]), first - start)
             for (start, end), first in zip(batch.spans, firsts, strict=True)
         ]
 
@@ -255,8 +257,8 @@ class Acting:
 
 
 def _fault(group: _Group, row: int) -> str:
-    if unknown := group.runner.unknown_category(group.observations[row : row + 1]):
-        return f"Version {group.version} gives no action: {unknown}."
+    if cause := group.runner.cause_of_fault(group.observations[row : row + 1]):
+        return f"Version {group.version} gives no action: {cause}."
     why = "no finite, allowed action for this observation, or none within its limits on time and memory"
     return f"Version {group.version} gives {why}."
 

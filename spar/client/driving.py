@@ -10,6 +10,7 @@ from spar.policy import masks
 from spar.vectors import (
     autoreset_mode,
     batched,
+    by_key,
     copies_in,
     on_device_of,
     on_host,
@@ -57,7 +58,7 @@ def _play_vector(
     """An environment that has no episode left to play repeats its last action until the others are done."""
     mode, space, count = autoreset_mode(env), single_space(env, "action"), copies_in(env)
     example, together = env.reset(seed=seed)
-    observations = on_host(example)
+    observations, together = on_host(example), by_key(together)
     infos = [_own_info(together, at) for at in range(count)]
     discrete = not hasattr(space, "low")
     method = masks.vector_mask_method(env) if discrete else None
@@ -89,7 +90,7 @@ def _play_vector(
             for at, reply in zip(playing, replies, strict=True):
                 lasts[at], actions[at] = reply, reply.action
         *results, together = env.step(on_device_of(example, batched(actions, space)))
-        observations, earned, terminated, truncated = map(on_host, results)
+        (observations, earned, terminated, truncated), together = map(on_host, results), by_key(together)
         rewards, done = earned.tolist(), terminated | truncated
         infos = [_own_info(together, at, metrics) for at in range(count)]
         for at in list(playing):
@@ -106,7 +107,7 @@ def _play_vector(
             resetting = done.nonzero()[0].tolist()
         elif mode == "Disabled" and done.any():
             example, together = env.reset(options={"reset_mask": done})
-            observations = on_host(example)
+            observations, together = on_host(example), by_key(together)
             infos = [_own_info(together, at) if done[at] else info for at, info in enumerate(infos)]
     return returns
 

@@ -53,8 +53,14 @@ def _encoded(body: dict[str, Any]) -> bytes:
         body = body | {"observation": _with_images(body["observation"])}
     elif "observations" in body:
         rows = body["observations"]
+        rows = rows.to_dict("records") if hasattr(rows, "columns") else rows
         body = body | {"observations": rows if getattr(rows, "ndim", 4) < 4 else list(map(_with_images, rows))}
-    return orjson.dumps(body, _plain, orjson.OPT_SERIALIZE_NUMPY)
+    try:
+        return orjson.dumps(body, _plain, orjson.OPT_SERIALIZE_NUMPY)
+    except TypeError as error:
+        raise BadInput(
+            f"The request must hold numbers, text, arrays or named parts. {error.__cause__ or error}"
+        ) from None
 
 
 def _with_images(value: Any) -> Any:
@@ -67,7 +73,12 @@ def _with_images(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    return dict(value) if isinstance(value, Mapping) else value.tolist()
+    """A pandas row with named columns is an object, so that no column can take another's place."""
+    if isinstance(value, Mapping) or (hasattr(value, "iloc") and value.ndim == 1 and isinstance(value.index[0], str)):
+        return dict(value)
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"A {type(value).__name__} cannot be sent.")
+    return value.tolist()
 
 
 def _blocking(call: Callable[P, Call[T]]) -> Callable[Concatenate["Client", P], T]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spar.arrays import Array
-from spar.errors import BadInput
+from spar.errors import BadInput, listed
 
 Column: TypeAlias = Any
 """A `pyarrow.ChunkedArray`."""
@@ -72,7 +72,7 @@ class Table:
 
     def only(self, role: str) -> tuple[str, Column]:
         if len(self.columns[role]) > 1:
-            raise BadInput(f"{self.path}: {role} must be one column, not {', '.join(self.columns[role])[:200]}.")
+            raise BadInput(f"{self.path}: {role} must be one column, not {listed(self.columns[role])}.")
         return next(iter(self.columns[role].items()))
 
     def values_in(self, name: str, column: Column, *, lists: bool = True) -> list[Any]:

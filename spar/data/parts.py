@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from spar.arrays import Array
-from spar.errors import BadInput
+from spar.errors import BadInput, listed
 from spar.policy.masks import mask_key
 from spar.policy.spec import Parts
 
@@ -34,7 +34,7 @@ def column_order(layout: Layout, parts: Parts, ordered: bool, ignored: Sequence[
     if one_vector or (ordered and in_place):
         return None
     raise BadInput(
-        f"spar cannot tell which of the columns {', '.join(names)[:200]} holds each of {', '.join(keys)}. Name the "
+        f"spar cannot tell which of the columns {listed(names)} holds each of {', '.join(keys)}. Name the "
         "columns after those, or list the graph's inputs in the columns' order as policy.inputs in spar.toml."
     )
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from spar.data.parts import slot_of
-from spar.errors import BadInput
+from spar.errors import BadInput, listed
 
 Synonyms = Mapping[str, Sequence[str]]
 
@@ -38,7 +38,7 @@ class Wanted:
         places, names = self.found(header), list(map(_plain, header))
         if missing := [self.mapping.get(role, role) for role in {*self.required, *self.mapping} - places.keys()]:
             raise MissingColumns(
-                f"{self.path} lacks the column {', '.join(sorted(missing))}. It has: {', '.join(header)[:200]}. "
+                f"{self.path} lacks the column {', '.join(sorted(missing))}. It has: {listed(header)}. "
                 "Map names with --column ROLE=NAME."
             )
         for position in (position for own in places.values() for position in own if names.count(names[position]) > 1):

@@ -8,7 +8,7 @@ from spar.arrays import Array, spans
 from spar.data.boundaries import Columns, cut
 from spar.data.dataset import Dataset
 from spar.episodes import Episode, Episodes
-from spar.errors import BadInput
+from spar.errors import BadInput, listed
 
 NAMES = {
     "observation": ("observations", "obs", "state", "states"),
@@ -41,7 +41,7 @@ def roles_among(names: Collection[str]) -> dict[str, str]:
         if role != "position"
     }
     if missing := [NAMES[role][0] for role in REQUIRED if not found[role]]:
-        raise BadInput(f"it lacks the column {', '.join(missing)}. It has: {', '.join(names)[:200]}.")
+        raise BadInput(f"it lacks the column {', '.join(missing)}. It has: {listed(names)}.")
     return {role: own[0] for role, own in found.items() if own}
 
 
@@ -69,7 +69,7 @@ def as_dataset(columns: Columns, horizon: int | None, source: str) -> Dataset:
 
 def unread(names: Iterable[str]) -> tuple[str, ...]:
     """A note of the columns that play no part."""
-    return (f"Columns that are not read: {listed[:300]}.",) if (listed := ", ".join(names)) else ()
+    return (f"Columns that are not read: {shown}.",) if (shown := listed(names, 300)) else ()
 
 
 def one_episode(columns: Columns, terminated: bool, whole: bool, name: str) -> Episode:

@@ -8,7 +8,7 @@ from spar.arrays import Array
 from spar.data.cells import Column, Table, holds_lists, holds_text, is_number, is_string
 from spar.data.parts import slot_of
 from spar.data.rllib import PICKLED
-from spar.errors import BadInput, about
+from spar.errors import BadInput, about, listed
 from spar.features import TEXT, Feature, batch_of, objects
 from spar.policy.observations import column_of, features_from
 from spar.policy.spec import Spaces
@@ -29,8 +29,8 @@ def features_for(table: Table, spaces: Spaces, ordered: bool) -> Array:
         filling |= {own.name: [*columns] if len(needed) == 1 else [[*columns][at]] for at, own in enumerate(needed)}
     if missing := [own.name for own in needed if not filling[own.name]]:
         raise BadInput(
-            f"{table.path}: the policy takes {', '.join(missing)[:200]}, and the observation has only the columns "
-            f"{', '.join(columns)[:200]}. Name the columns after its inputs, or list them with --column observation=…"
+            f"{table.path}: the policy takes {listed(missing)}, and the observation has only the columns "
+            f"{listed(columns)}. Name the columns after its inputs, or list them with --column observation=…"
         )
     found = {
         own.name: _column(table, own, {n: columns[n] for n in filling[own.name]})

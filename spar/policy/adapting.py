@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from spar.errors import BadInput
+from spar.errors import BadInput, listed
 from spar.policy.actions.composite import BARE, branches, holding, kinds_for, leaves_of
 from spar.policy.asking import unclear
-from spar.policy.classifiers import Classifier, classifier_in, logarithm, logits_of
+from spar.policy.classifiers import Classifier, classifier_in, logarithm, logits_of, scores_of
 from spar.policy.editing import Builder, constants_of, editable, opset_of, set_output, sizes_in, source_of
 from spar.policy.spec import Spaces
 from spar.record import Record
@@ -33,8 +33,10 @@ class Shown(Record):
     """For an action with parts: what the output holds for each."""
 
 
-def adapted(model: onnx.ModelProto, settings: PolicySettings, spaces: Spaces | None) -> tuple[Shown, bool]:
-    """Edits the graph where it must, and says whether it did."""
+def adapted(
+    model: onnx.ModelProto, settings: PolicySettings, spaces: Spaces | None, scored: bool
+) -> tuple[Shown, bool]:
+    """Edits the graph where it must, and says whether it did. Unless `scored`, only a classifier's label counts."""
     if recorded := next((entry.value for entry in model.metadata_props if entry.key == SHOWN), None):
         return Shown.model_validate_json(recorded), False
     for node in model.graph.node:  # by default it asks for a locale that most containers lack
@@ -45,9 +47,9 @@ def adapted(model: onnx.ModelProto, settings: PolicySettings, spaces: Spaces | N
     if classifier := classifier_in(model):
         if spaces and not (spaces.n_actions or spaces.action_shape or spaces.items):  # any whole number is an action
             return Shown(output=classifier.label), False
-        shown = _of_classifier(model, classifier, settings, stated)
+        shown = _of_classifier(model, classifier if scored else classifier._replace(scores=None), settings, stated)
     elif outputs := settings.outputs or _outputs_of_parts(names, settings, stated):
-        shown = _of_parts(model, outputs, stated)
+        shown = _of_parts(model, outputs, stated, settings.output_kind == "probabilities")
     elif "discrete_action_output_shape" in names and len(sizes := _unity_branches(model)) > 1:
         return Shown(actions=branches(BARE, sizes)), False
     elif not (shown := _of_probabilities(model, settings, stated)):
@@ -78,9 +80,10 @@ def _of_classifier(model: onnx.ModelProto, found: Classifier, settings: PolicySe
         model.graph.node.remove(node)
     if settings.output_kind == "items" or settings.items:
         if len(classes) != 2 or not found.scores:
-            raise BadInput("a classifier that scores items must have two classes, and a probability for each.")
-        scores = new.columns(new.reshape(found.scores, -1, 2), [1])
-        result = new.add("Identity", logarithm(new, scores) if found.probable else scores, output="spar.scores")
+            raise BadInput(
+                "a classifier that scores items must have two classes, and a probability or a margin for each."
+            )
+        result = new.add("Identity", new.columns(scores_of(new, found), [1]), output="spar.scores")
         set_output(model, new, result, [None, 1], found.outputs)
         return Shown(output=result)
     actions = classes
@@ -98,7 +101,7 @@ def _of_classifier(model: onnx.ModelProto, found: Classifier, settings: PolicySe
 
 
 def _described(spaces: Spaces) -> str:
-    return f"one of {', '.join(map(repr, spaces.labels))[:200]}" if spaces.labels else spaces.describe_actions()
+    return f"one of {listed(map(repr, spaces.labels))}" if spaces.labels else spaces.describe_actions()
 
 
 def _outputs_of_parts(names: list[str], settings: PolicySettings, stated: Spaces | None) -> tuple[str, ...]:
@@ -115,7 +118,7 @@ def _outputs_of_parts(names: list[str], settings: PolicySettings, stated: Spaces
     raise unclear(f"which output gives each of {', '.join(dict(parts))}", {"outputs": names[: len(parts)]})
 
 
-def _of_parts(model: onnx.ModelProto, outputs: tuple[str, ...], stated: Spaces | None) -> Shown:
+def _of_parts(model: onnx.ModelProto, outputs: tuple[str, ...], stated: Spaces | None, probable: bool) -> Shown:
     """The outputs are joined into one."""
     new, ports = _builder(model), {port.name: port for port in model.graph.output}
     if stated and len(stated.components) != len(outputs):
@@ -135,6 +138,10 @@ def _of_parts(model: onnx.ModelProto, outputs: tuple[str, ...], stated: Spaces |
             width or math.prod(leaf.action_shape) for width, leaf in zip(widths, leaves_of(part), strict=True)
         ):
             raise BadInput(f"its output {name} gives {size} numbers, and the task takes {part.describe_actions()}.")
+        if {*own} == {"switch"} and (probable or _is_sigmoid(model, name)):
+            name = _log_odds(new, name)
+        elif {*own} == {"logits"} and probable:
+            name = logarithm(new, name)
         pieces.append((new.cast(new.reshape(name, -1, size), np.float32), size))
     result = new.add("Concat", *(piece for piece, _ in pieces), axis=1, output="spar.action")
     set_output(model, new, result, [None, sum(size for _, size in pieces)], ())
@@ -192,16 +199,24 @@ def _of_probabilities(model: onnx.ModelProto, settings: PolicySettings, stated: 
     names = [port.name for port in model.graph.output]
     name = settings.output or (names[0] if len(names) == 1 else next((own for own in names if "prob" in own), ""))
     switches = bool(stated and stated.components) and all(leaf.n_actions == 2 for leaf in leaves_of(stated or BARE))
-    source = source_of(model.graph, name)
-    if settings.output_kind != "probabilities" and not (switches and source and source.op_type == "Sigmoid"):
+    if settings.output_kind != "probabilities" and not (switches and _is_sigmoid(model, name)):
         return None
     if name not in names:
         raise unclear("which output holds the probabilities", *({"output": own} for own in names))
     new = _builder(model)
-    logits = logarithm(new, name)
-    if switches and stated and sizes_in(model, name) == (len(stated.components),):
-        logits = new.add("Sub", logits, logarithm(new, new.add("Sub", np.float32(1), new.cast(name, np.float32))))
+    one_each = switches and stated and sizes_in(model, name) == (len(stated.components),)
+    logits = _log_odds(new, name) if one_each else logarithm(new, name)
     shape = next(port for port in model.graph.output if port.name == name).type.tensor_type.shape.dim
     result = new.add("Identity", logits, output="spar.logits")
     set_output(model, new, result, [size.dim_value or None for size in shape], (name,))
     return Shown(output=result)
+
+
+def _is_sigmoid(model: onnx.ModelProto, name: str) -> bool:
+    return bool((source := source_of(model.graph, name)) and source.op_type == "Sigmoid")
+
+
+def _log_odds(new: Builder, chances: str) -> str:
+    return new.add(
+        "Sub", logarithm(new, chances), logarithm(new, new.add("Sub", np.float32(1), new.cast(chances, np.float32)))
+    )

@@ -15,9 +15,7 @@ class Classifier(NamedTuple):
     outputs: tuple[str, ...]
     classes: tuple[Any, ...]
     scores: str | None
-    """A tensor with a number for each class."""
-    probable: bool
-    """Whether those are probabilities, and not margins."""
+    """A tensor that may have a probability or a margin for each class."""
 
 
 def classifier_in(model: onnx.ModelProto) -> Classifier | None:
@@ -32,15 +30,7 @@ def classifier_in(model: onnx.ModelProto) -> Classifier | None:
         classes = next(filter(None, map(classes_of, filter(None, (zipped, source)))), ())
     if not classes or source is None or source.op_type == "ZipMap":
         return None
-    margins = any(
-        attributes_of(node).get("post_transform", b"NONE") == b"NONE" and "prob_a" not in attributes_of(node)
-        for node in graph.node
-        if node.op_type in ("LinearClassifier", "SVMClassifier") and node.output[0] in source.output
-    )
-    scores = zipped.input[0] if zipped else names[1] if len(names) == 2 else None
-    if margins and (source.op_type == "SVMClassifier" or len(classes) == 2):
-        scores = None  # they are for pairs of classes
-    return Classifier(names[0], names, classes, scores, not margins)
+    return Classifier(names[0], names, classes, zipped.input[0] if zipped else names[1] if len(names) == 2 else None)
 
 
 def classes_of(node: onnx.NodeProto) -> tuple[Any, ...]:
@@ -59,8 +49,7 @@ def logits_of(new: Builder, classifier: Classifier, actions: tuple[Any, ...]) ->
         label = new.add("CategoryMapper", label, domain="ai.onnx.ml", **numbers)
     values = np.arange(len(classes)) if isinstance(classes[0], str) else np.array(classes, np.int64)
     chosen = new.add("Equal", new.cast(label, np.int64), values)
-    scores = new.reshape(new.cast(classifier.scores or chosen, np.float32), -1, len(classes))
-    scores = logarithm(new, scores) if classifier.probable and classifier.scores else scores
+    scores = scores_of(new, classifier) if classifier.scores else new.cast(chosen, np.float32)
     top = new.row_max(scores)
     above = new.add("Add", top, new.add("Mul", new.add("Add", new.add("Abs", top), np.float32(1)), np.float32(1e-6)))
     logits = new.add("Where", chosen, above, scores)
@@ -70,6 +59,16 @@ def logits_of(new: Builder, classifier: Classifier, actions: tuple[Any, ...]) ->
     return new.add(
         "Where", known, new.columns(logits, [classes.index(a) if a in classes else 0 for a in actions]), _NEVER
     )
+
+
+def scores_of(new: Builder, classifier: Classifier) -> str:
+    """Converters call margins probabilities too. So the logarithm is taken only of a row that is a distribution."""
+    count = len(classifier.classes)
+    given = new.reshape(new.cast(classifier.scores or "", np.float32), 0, count)
+    given = new.add("Where", new.add("IsNaN", given), np.float32(0), given)
+    sizes, ones = new.add("Abs", given), np.ones((count, 1), np.float32)
+    misses = (new.add("Abs", new.add("Sub", new.add("MatMul", own, ones), np.float32(1))) for own in (given, sizes))
+    return new.add("Where", new.add("Less", new.add("Add", *misses), np.float32(1e-2)), logarithm(new, sizes), given)
 
 
 def logarithm(new: Builder, probabilities: str) -> str:

@@ -10,8 +10,11 @@ import onnx
 from spar.arrays import Array
 from spar.errors import BadInput, first_line
 from spar.policy.actions import action_space
+from spar.policy.actions.composite import Composite
 from spar.policy.adapting import adapted
+from spar.policy.asking import unclear
 from spar.policy.categories import Cell, categories_in
+from spar.policy.classifiers import classifier_in
 from spar.policy.exported import certified_graph
 from spar.policy.graph import Graph, open_session
 from spar.policy.graphs import graph_for
@@ -66,10 +69,22 @@ def read_policy(path: Path, settings: PolicySettings, spaces: Spaces | None = No
 
 def make_policy(content: bytes, settings: PolicySettings, spaces: Spaces | None = None) -> Policy:
     try:
-        model = onnx.load_from_string(content)
+        return _made(content, settings, spaces, scored=True)
+    except (BadInput, PolicyFault):
+        if not (b"ai.onnx.ml" in content and classifier_in(_parsed(content))):
+            raise
+    return _made(content, settings, spaces, scored=False)  # some have a score for each pair of classes, or only one
+
+
+def _parsed(content: bytes) -> onnx.ModelProto:
+    try:
+        return onnx.load_from_string(content)
     except Exception as error:
         raise BadInput(f"it is not an ONNX model that spar can run ({first_line(error)})") from None
-    shown, edited = adapted(model, settings, spaces)
+
+
+def _made(content: bytes, settings: PolicySettings, spaces: Spaces | None, scored: bool) -> Policy:
+    shown, edited = adapted(model := _parsed(content), settings, spaces, scored)
     content, settings = (
         model.SerializeToString() if edited else content,
         settings.replace(output=shown.output or settings.output),
@@ -87,6 +102,8 @@ def make_policy(content: bytes, settings: PolicySettings, spaces: Spaces | None 
         mapping = mapping.replace(batching="row_by_row")
     mask_size = session.inputs[mapping.mask].sized(1)[-1] if mapping.mask else None
     actions, chunk_steps = actions_for(model, Output(mapping.output, sample, mask_size, shown), settings, seen, spaces)
+    if isinstance(actions, Composite) and actions.switches and settings.output_kind is None:
+        _require_log_odds(session, mapping, seen, actions.switches)
     if (chunk_steps or mapping.scores_rows) and mapping.states:
         raise BadInput("spar cannot serve a recurrent policy that gives chunks, or that scores an item in each row.")
     if mapping.scores_rows and mapping.samples:
@@ -135,6 +152,18 @@ def _scored_lists(session: Session, mapping: Mapping, spaces: Spaces) -> tuple[s
             f"{', '.join(lists)} must have a fixed size, or give --env: with {LENGTH} entries, {fault}"
         ) from None
     return lists if scored else ()
+
+
+def _require_log_odds(session: Session, mapping: Mapping, spaces: Spaces, switches: list[int]) -> None:
+    """Probabilities that were taken for log-odds would turn every switch on."""
+    graph = graph_for(session, mapping, spaces)
+    rows = example_rows(graph, mapping, spaces)
+    if mapping.dtype.startswith("float") and not (spaces.features or mapping.categories):
+        rows = rows._replace(observations=(20 * rows.observations - 10).astype(mapping.dtype))
+    scores = graph.run(rows)[0].reshape(len(rows.observations), -1)[:, switches]
+    if ((scores >= 0) & (scores <= 1)).all() and (scores % 1).any():
+        kinds = ({"output_kind": own} for own in ("probabilities", "logits"))
+        raise unclear("whether it gives each switch a probability or log-odds", *kinds)
 
 
 def _sample_output(session: Session, mapping: Mapping, spaces: Spaces, length: int = LENGTH) -> Array:

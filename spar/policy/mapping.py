@@ -43,7 +43,7 @@ def find_mapping(model: onnx.ModelProto, session: Session, settings: PolicySetti
     if strays := [name for name in rest if name not in settings.inputs] if settings.inputs else []:
         raise BadInput(f"its action depends on {', '.join(strays)}, which policy.inputs, mask and states leave out.")
     if not settings.inputs and len(rest) > 1:
-        _require_no_state(session, rest, output)
+        _require_no_state(session, rest, output, spaces.names if spaces else ())
     observing = list(settings.inputs) or rest or [name for name in ports if name != mask][:1]
     if not observing:
         raise BadInput("it has no input for the observation.")
@@ -117,11 +117,11 @@ def _action(model: onnx.ModelProto, session: Session, states: dict[str, str]) ->
     return found[0]
 
 
-def _require_no_state(session: Session, inputs: list[str], action: str) -> None:
+def _require_no_state(session: Session, inputs: list[str], action: str, parts: tuple[str, ...]) -> None:
     """An input that an output could be fed back into may be recurrent state, or part of the observation."""
     free = [name for name in session.outputs if name != action and not _NOT_ACTIONS.search(name.lower())]
     states = {}
-    for name in (name for name in inputs[1:] if "obs" not in name.lower()):
+    for name in (name for name in inputs[1:] if "obs" not in name.lower() and name not in parts):
         if fitting := [target for target in free if session.outputs[target].sized(1) == session.inputs[name].sized(1)]:
             states[name] = free.pop(free.index(fitting[0]))
     if states:

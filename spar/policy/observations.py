@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from spar.arrays import Array
-from spar.errors import BadInput
+from spar.errors import BadInput, listed
 from spar.features import MAX_CHARACTERS, MAX_LENGTH, TEXT, Feature, batch_of, lengths_of, objects
 from spar.policy.masks import mask_key
 from spar.policy.spec import Spaces
@@ -97,7 +97,7 @@ def _require_parts(given: Sequence[Any], spaces: Spaces, needed: set[str]) -> No
             missing, unknown = sorted(needed - keys), sorted(keys - {*spaces.names, *spaces.ignored, mask_key(keys)})
             if missing or unknown:
                 fault = f"It lacks {', '.join(missing)}" if missing else f"There is no part {unknown[0][:64]}"
-                raise BadInput(f"observation: must have the parts {', '.join(spaces.names)[:500]}. {fault[:300]}.")
+                raise BadInput(f"observation: must have the parts {listed(spaces.names)}. {fault[:300]}.")
 
 
 def _values(feature: Feature, given: Sequence[Any] | Array, name: str) -> Array:

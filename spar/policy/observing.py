@@ -2,7 +2,7 @@
 
 import math
 
-from spar.errors import BadInput
+from spar.errors import BadInput, listed
 from spar.features import TEXT, Feature
 from spar.policy.asking import unclear
 from spar.policy.sessions import Port
@@ -37,16 +37,15 @@ def parts_taken(
     ]
     named = {key: names[0] for key, names in zip(keys, matches, strict=True) if len(names) == 1}
     if sorted(named.values()) != sorted(inputs):
+        if len(inputs) != len(keys):
+            strangers = listed([name for name in inputs if name not in named.values()])
+            raise BadInput(f"it takes {strangers}, and the task's observations have only the parts {listed(keys)}.")
         if not settings.inputs or any(
             len(own) == 1 and own[0] != name for own, name in zip(matches, inputs, strict=False)
         ):
             guesses = [named.get(key, f"THE INPUT FOR {key}") for key in keys]
             raise unclear(
                 f"which of its inputs, {', '.join(inputs)}, takes each part of the observation", {"inputs": guesses}
-            )
-        if len(inputs) != len(keys):
-            raise BadInput(
-                f"it has {len(inputs)} inputs, and the task's observations have the parts {', '.join(keys)}."
             )
         named = dict(zip(keys, inputs, strict=True))
     return tuple(named.values()), tuple(named) if len(named) < len(keys) or (spaces and spaces.features) else (), ()

@@ -89,11 +89,18 @@ class Runner:
         distribution, unusable = self._choose(outputs, masks)
         return distribution, failed | unusable, states
 
-    def unknown_category(self, observation: Array) -> str | None:
-        """For a batch of one: says which of its values the graph has never seen, if there is one."""
+    def cause_of_fault(self, observation: Array) -> str | None:
+        """For a batch of one: a value that the graph has never seen, or its error if it is quick to run again."""
         for name, at, known in self._categories:
             for value in {*self._cells(observation, name, at)[0]} - known:
                 return f"{self._place(name, at)} is {value!r:.80}, which is not among its categories"
+        try:
+            if not (self.sandboxed or self.graph.state_size or self.spec.samples or np.any(self._misfits(observation))):
+                self.graph.run(
+                    Rows(self._typed(observation), self.actions.allowed(observation, None), np.zeros((1, 0)), None)
+                )
+        except PolicyFault as fault:
+            return str(fault)
         return None
 
     def _typed(self, observations: Array) -> Array:

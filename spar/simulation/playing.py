@@ -37,6 +37,8 @@ class Player(Protocol):
 class Playing:
     copies = 0
     """How many episodes one seed gives, in a vector environment."""
+    seeded_apart = False
+    """Whether each of those is a plain environment, which gets a seed of its own."""
 
     def __init__(
         self, task: Task, folder: Path, requirements: Requirements | None = None, first: Env | None = None

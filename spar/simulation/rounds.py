@@ -35,7 +35,17 @@ from spar.simulation.playing import (
 from spar.simulation.rollouts import Simulators
 from spar.simulation.seeds import seeds_for_copies
 from spar.task import Requirements, Task
-from spar.vectors import autoreset_mode, batched, copies_in, on_device_of, on_host, own_info, row_of, single_space
+from spar.vectors import (
+    autoreset_mode,
+    batched,
+    by_key,
+    copies_in,
+    on_device_of,
+    on_host,
+    own_info,
+    row_of,
+    single_space,
+)
 
 
 def open_simulator(
@@ -49,6 +59,7 @@ class Rounds(Playing):
     def __init__(self, task: Task, folder: Path, requirements: Requirements | None, first: Env) -> None:
         super().__init__(task, folder, requirements, first)
         self.copies, self.rebuilt = copies_in(first), False
+        self.seeded_apart = isinstance(getattr(first, "unwrapped", first), SyncVectorEnv | AsyncVectorEnv)
         if takes_seed(task):
             with as_faults(), warnings.catch_warnings(action="ignore"):
                 one, same, other = (repr(on_host(self.reset(seed)[0])) for seed in (1, 1, 2))
@@ -70,10 +81,9 @@ class Rounds(Playing):
             self.close()
             self.envs.append(fresh_env(self._task, self._folder, seed=seed))
         env: Any = self.envs[0]
-        apart = isinstance(getattr(env, "unwrapped", env), SyncVectorEnv | AsyncVectorEnv)
         with warnings.catch_warnings(action="ignore" if self.rebuilt else None):
-            observations, info = env.reset(seed=seeds_for_copies(seed, self.copies) if apart else seed)
-        return observations, info
+            observations, info = env.reset(seed=seeds_for_copies(seed, self.copies) if self.seeded_apart else seed)
+        return observations, by_key(info)
 
     def play(
         self, player: Player, seed: int, on_step: Watcher, *, rewards_only: bool = False, limit: int | None = None
@@ -151,7 +161,8 @@ class _Round:
             if is_plain(spaces)
             else batched(player.actions.served(actions), self._space)
         )
-        *results, self._info = self._env.step(on_device_of(self._example, given))
+        *results, info = self._env.step(on_device_of(self._example, given))
+        self._info = by_key(info)
         self._observations, rewards, terminated, truncated = map(on_host, results)
         self.rewards.append(np.array(rewards, float).reshape(len(self.going)))
         self.steps, self._rows, done = (
@@ -187,7 +198,7 @@ class _Round:
         self._end(ending)
         if self._mode == "Disabled" and self.going.any():
             observations, info = self._env.reset(options={"reset_mask": done})
-            self._observations, self._info = on_host(observations), _merged(self._info, info, done)
+            self._observations, self._info = on_host(observations), _merged(self._info, by_key(info), done)
         elif self._mode == "NextStep":
             self._rows = np.where(done, done.argmin(), np.arange(len(done)))
 

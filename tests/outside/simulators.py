@@ -287,3 +287,28 @@ class Lanes(gymnasium.vector.VectorEnv):
             np.where(which, np.where(self.lucky, 1, 20), self.left),
             self.rng.random((self.num_envs, 1), "f"),
         )
+
+
+class Weather(gymnasium.vector.VectorEnv):
+    """One draw for all copies shows at the last step: in the reward of a positive action, or in a crash."""
+
+    num_envs, single_observation_space, single_action_space = 256, spaces.Box(0, 1, (1,)), spaces.Box(-1, 1, (1,))
+    observation_space, action_space = spaces.Box(0, 1, (256, 1)), spaces.Box(-1, 1, (256, 1))
+
+    def __init__(self, shows, steps=100):
+        self.shows, self.steps, self.metadata = shows, steps, {}
+
+    def reset(self, *, seed=None, options=None):
+        self.rng, self.left = np.random.default_rng(seed), self.steps
+        self.stormy = self.rng.random() < 0.5
+        return np.ones((256, 1)), {}
+
+    def step(self, actions):
+        self.left -= 1
+        done, felt = np.full(256, not self.left), (actions[:, 0] > 0) & (self.shows == "reward")
+        rewards = done * np.where(felt, self.stormy, self.rng.random(256) < 0.45)
+        return np.ones((256, 1)), rewards, done, done & False, {"crash": done * self.stormy * (self.shows == "info")}
+
+
+def listed_infos():
+    return gymnasium.wrappers.vector.DictInfoToList(gymnasium.make_vec("CartPole-v1", 4, "sync"))

@@ -105,6 +105,16 @@ def test_branches_explore_apart_within_their_masks_at_their_stated_chances(explo
     assert [(drawn == pair).all(axis=1).mean() for pair in pairs] == pytest.approx(chances, abs=0.012)
 
 
+def test_a_switch_s_probability_is_never_taken_for_its_log_odds():
+    model = graphs.graph(
+        "(float[N, 2] x) => (float[N, 2] y)", "p = Sigmoid(x) c = Constant<value_float = 0.99>() y = Min(p, c)"
+    )
+    with pytest.raises(BadInput, match="a probability or log-odds"):
+        rig.policy_of(model, n_actions=(2, 2))
+    runner = Runner(rig.policy_of(model, n_actions=(2, 2), output_kind="probabilities"))
+    assert runner.distribution(np.array([[0.7, -0.2]]))[0].mode().tolist() == [[1, 0]]
+
+
 def test_a_mask_that_empties_a_branch_is_the_client_s_fault(tmp_path):
     model = graphs.graph("(float[N, 4] x) => (float[N, 4] y)", "y = Identity(x)")
     with rig.served(rig.make_workspace(tmp_path, model, loops.SHOP, policy={"n_actions": [2, 2]})) as client:

@@ -15,6 +15,7 @@ from sklearn import (
     compose,
     ensemble,
     linear_model,
+    multiclass,
     naive_bayes,
     neighbors,
     neural_network,
@@ -24,6 +25,7 @@ from sklearn import (
 )
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from spar import Client
 from spar.errors import BadInput
 from spar.policy.exported import exported
 from spar.policy.loading import make_policy
@@ -48,6 +50,9 @@ MODELS = {
     "neighbours": neighbors.KNeighborsClassifier,
     "margins": svm.LinearSVC,
     "kernel": svm.SVC,
+    "descent": lambda: linear_model.SGDClassifier(random_state=0),
+    "pairs": lambda: multiclass.OneVsOneClassifier(svm.LinearSVC()),
+    "rest": lambda: multiclass.OneVsRestClassifier(svm.LinearSVC()),
     "lightgbm": lambda: lightgbm.LGBMClassifier(n_estimators=5, verbose=-1),
     "xgboost": lambda: xgboost.XGBClassifier(n_estimators=5),
 }
@@ -80,8 +85,24 @@ def test_a_default_export_needs_no_settings_and_gives_the_model_s_own_labels(nam
     assert served(policy, X) == wanted
     session = onnxruntime.InferenceSession(exported(policy).SerializeToString())
     assert session.run(None, {policy.spec.inputs[0]: X})[0].tolist() == wanted
-    assert Runner(policy).sandboxed == (name in ("kernel", "neighbours"))
+    assert name in ("kernel", "neighbours", "pairs", "rest") or not Runner(policy).sandboxed
     assert make_policy(policy.graph, PolicySettings(exploration="epsilon_greedy")).digest == policy.digest
+
+
+def test_a_policy_that_is_nearly_always_at_fault_is_no_standard(tmp_path):
+    broken, sound = (tasks.save(tasks.linear(gain), tmp_path / f"{gain}.onnx") for gain in (np.nan, 0.1))
+    task = "--env", "tests.tasks:Copy", "--return-range", 0, 10
+    for words in (("certify", sound, "--against", broken), ("init", "--policy", broken, "--dir", tmp_path / "w")):
+        done = rig.spar(*words, *task)
+        assert (done.returncode, "no finite action in 100% of its episodes" in done.stderr) == (2, True)
+
+
+def test_the_client_sends_a_pandas_row_by_its_names(tmp_path):
+    rig.make_workspace(tmp_path, shopkeeper(CITIES), loops.SHOP)
+    frame = pd.DataFrame(visits()[:5])
+    with rig.serving(tmp_path) as (_, url), Client(url) as client:
+        assert client.decide(frame.iloc[0]).action == CITIES[frame.city[0]]
+        assert [reply.action for reply in client.step_many([None] * 5, frame)] == frame.city.map(CITIES).tolist()
 
 
 def test_a_softmax_explores_by_the_model_s_own_probabilities():

@@ -15,6 +15,7 @@ from spar.training.trainer import Trainer
 from tests import graphs, rig, tasks
 from tests.outside import simulators
 from tests.outside.test_action_kinds import follower, settings_for
+from tests.outside.ways import env_of
 
 POLICY = rig.policy_of(tasks.linear(1))
 
@@ -58,6 +59,19 @@ def test_copies_with_terrains_of_their_own_count_in_a_random_order():
 def test_a_vector_whose_episodes_are_not_independent_is_refused(flaw, said, copies):
     with pytest.raises(BadInput, match=said):
         outcomes(lanes(flaw=flaw, copies=copies), range(10))
+
+
+@pytest.mark.parametrize("shows", ["reward", "info"])
+def test_a_shared_draw_is_found_though_it_shows_late_and_only_to_the_incumbent_or_in_a_metric(tmp_path, shows):
+    ours, theirs = (tasks.save(tasks.linear(gain), tmp_path / f"{gain}.onnx") for gain in (-1, 1))
+    task = "--env", env_of(tmp_path, "Weather", shows=shows), "--return-range", 0, 1, "--bad-event", "crash", 0.05
+    done = rig.spar("certify", ours, "--against", theirs, *task, "--seed", 0, cwd=tmp_path)
+    assert (done.returncode, "more alike within a round" in done.stderr) == (2, True)
+
+
+def test_infos_may_come_as_a_list():
+    task = Task(env="tests.outside.simulators:listed_infos", return_range=(0, 500))
+    assert len(outcomes(task, range(9), policy=rig.policy_of(tasks.linear(np.ones((4, 2))), n_actions=2))) == 9
 
 
 def test_one_that_is_seeded_only_as_it_is_made_is_made_again_for_each_round():

@@ -39,6 +39,10 @@ def export_sb3(
     normaliser = model.get_vec_normalize_env() if normaliser is None else normaliser
     if normaliser is None and _was_normalised(model):
         raise BadInput("This model was trained with VecNormalize. Pass that as `normaliser`, or False if not.")
+    if np.any(getattr(model.action_space, "start", 0)):
+        raise BadInput(
+            "Stable-Baselines3 counts actions from 0 whatever their start. Train it on a space that starts there."
+        )
     normaliser = normaliser if normaliser and normaliser.norm_obs else None
     if model.num_timesteps and normaliser and _is_unused(normaliser):
         raise BadInput("This VecNormalize has no statistics. Load the one from training, with VecNormalize.load.")

@@ -63,6 +63,8 @@ class Composite(ActionSpace):
         self.takes_masks, self.finite_is_usable = bool(self.mask_size), all(leaf.finite_is_usable for leaf in leaves)
         self.output_shape, self.scale = (self._outputs[-1].stop,), np.concatenate([leaf.scale for leaf in leaves])
         self.n_features, self.n_values = len(self.scale), 1
+        self.switches = [at.start for leaf, at in zip(leaves, self._outputs, strict=True) if isinstance(leaf, Switch)]
+        """Where the output holds a switch's log-odds."""
 
     @property
     def output_kind(self) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from spar.arrays import Array
-from spar.errors import BadInput
+from spar.errors import BadInput, listed
 from spar.policy.actions.base import ActionSpace, Chooser, Distribution, refuse_rows
 from spar.policy.actions.choices import EpsilonGreedy, Labelled, Labels, Softmax
 from spar.policy.asking import unclear
@@ -72,7 +72,7 @@ class Discrete(ActionSpace):
             raise BadInput("its actions are text, and the policy's are numbers.")
         if self._labels:
             wrong = actions != np.round(actions) if self.spaces.other_labels else self._labels.positions(actions) < 0
-            refuse_rows(wrong, "action", f"one of {', '.join(map(str, self.spaces.labels))[:200]}")
+            refuse_rows(wrong, "action", f"one of {listed(map(str, self.spaces.labels))}")
             return actions.astype(self.dtype)
         wrong = (actions != np.round(actions)) | (actions < 0) | (actions >= count)
         refuse_rows(wrong, "action", f"a whole number from 0 to {count - 1}")
