@@ -59,13 +59,15 @@ class SeedCheck:
         if unseeded & _streams_after_reset(other, check_seed(1)):
             raise BadInput(f"Every copy of the simulator replays one random stream, whatever the seed. {_FIX}")
         gaps = gaps_between(episodes, again := self._replay(other, len(episodes)))
-        if gaps.max() <= EXACT:
+        if not gaps.any():
             return episodes
         # Rounding differs between any two runs. A stream, or a draw that belongs to one copy, repeats in one of these.
         same_copy = gaps_between(again, self._replay(other, len(episodes))).max()
         same_history = gaps_between(episodes, self._first_pass(beside)[0]).max()
-        rounding, self._allowed_gap = min(same_copy, same_history), max(ROUNDING, 2 * gaps.max())
-        return episodes if rounding and np.quantile(gaps, 0.9) <= min(ROUNDING, 100 * rounding) else None
+        if not (rounding := min(same_copy, same_history)):
+            return episodes if gaps.max() <= EXACT else None
+        self._allowed_gap = max(ROUNDING, 2 * gaps.max())
+        return episodes if np.quantile(gaps, 0.9) <= min(ROUNDING, 100 * max(rounding, EXACT)) else None
 
     def _require_no_drift(self, env: Env) -> None:
         """A curriculum, or a list of scenarios that is walked in order, shows only after many resets."""

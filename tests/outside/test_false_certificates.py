@@ -8,9 +8,13 @@ import httpx
 import numpy as np
 import pytest
 
+from spar.certification.simulator.reproducibility import SeedCheck
 from spar.controller import actions
 from spar.controller.monitor import Monitor
 from spar.errors import Refused
+from spar.policy.runner import Runner
+from spar.simulation.rollouts import Simulators
+from spar.task import Task
 from tests import graphs, rig, tasks
 from tests.outside.ways import BANDIT, canary_of, certify, crowd, env_of, metric, table
 
@@ -337,3 +341,10 @@ def test_returns_that_are_plainly_not_independent_do_not_pass(tmp_path, order):
     )
     assert (done.returncode, "not independent" in done.json["reason"]) == (3, True)
     assert rig.spar("verify", tmp_path / "out").returncode == 3
+
+
+def test_rounding_that_is_small_at_first_is_not_taken_for_drift():
+    """The first replays of this simulator differ by under a millionth in about one check of four."""
+    task, runner = Task(env="tests.outside.simulators:Chaotic"), Runner(rig.policy_of(tasks.linear(1)))
+    for _ in range(20):
+        assert SeedCheck(Simulators(task, rig.ROOT), runner, True, lambda: None).run().episodes
