@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from spar.arrays import Array
 from spar.columns import matrix, nested
-from spar.features import TEXT, batch_of, objects
+from spar.feature_types import TEXT
+from spar.features import batch_of, objects
 
 Layout = Sequence[tuple[str, str, Sequence[int], bool]]
 """Each feature's name, type and shape, and whether it is ragged."""

@@ -13,51 +13,18 @@ from typing import Any
 import numpy as np
 
 from spar.arrays import Array
-from spar.record import Record
+from spar.feature_types import Feature
 
-TEXT = "text"
 MAX_LENGTH, MAX_CHARACTERS = 4096, 65_536
 """The most items or tokens in a feature, and the longest text."""
 _BUCKETS = 16
 
 
-class Feature(Record):
-    name: str
-    dtype: str
-    """NumPy's name for its type, or `text`."""
-    shape: tuple[int, ...] = ()
-    ragged: bool = False
-    """Whether it is a list of any length, in which each entry has that shape."""
-    fill: int | None = None
-    """If it is set, the feature may be left out. It is then this number for each token or item."""
-
-    @property
-    def value_type(self) -> np.dtype[Any]:
-        return np.dtype(object if self.dtype == TEXT else self.dtype)
-
-    @property
-    def single(self) -> bool:
-        return not self.shape and not self.ragged
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def description(self) -> str:
-        one, many = ("text", "texts") if self.dtype == TEXT else ("a number", "numbers")
-        if self.shape:
-            return f"{'a list, with for each entry ' * self.ragged}{many} of shape {list(self.shape)}"
-        return f"a list of {many}" if self.ragged else one
-
-    def stored(self, values: Array) -> Array:
-        """Rows of one length, as a column of a batch."""
-        if self.single:
-            return values.reshape(len(values))
-        return objects(values.reshape(len(values), -1, *([self.size] if self.ragged and self.shape else [])))
-
-
-Features = tuple[Feature, ...]
+def column_from(feature: Feature, values: Array) -> Array:
+    """Rows of one length, as a column of a batch."""
+    if feature.single:
+        return values.reshape(len(values))
+    return objects(values.reshape(len(values), -1, *([feature.size] if feature.ragged and feature.shape else [])))
 
 
 def objects(values: Sequence[Any] | Array) -> Array:

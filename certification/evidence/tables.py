@@ -19,7 +19,7 @@ from spar.data.table_features import actions_in, features_for
 from spar.data.tables import read_table
 from spar.data.tabular import positions_in
 from spar.errors import BadInput, about
-from spar.features import TEXT
+from spar.feature_types import TEXT
 from spar.metrics import aggregated
 from spar.policy.actions import action_space
 from spar.policy.actions.base import ActionSpace

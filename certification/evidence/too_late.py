@@ -13,7 +13,7 @@ from spar.joining.checkpoint import EPISODES, STRAY_REWARDS
 from spar.joining.clock import SECOND
 from spar.joining.closing import combined
 from spar.joining.joined import Cursor, Joined
-from spar.joining.outcomes import Outcomes, reported
+from spar.joining.outcomes import LONGEST_ANSWER, Outcomes, reported
 from spar.joining.runs import MOST
 from spar.task import Terms
 
@@ -48,9 +48,9 @@ class TooLateRewards:
             self._measured |= ~np.isnan(values := reported(rows, name)) & (values != metric.default)
 
     def count(self, last: int) -> int:
-        """How many could count against a trial whose last episode began then."""
-        harmful = (self._losses > 0) | self._measured
-        return int((harmful & (self._started >= self._since) & (self._started <= last)).sum())
+        """How many could count against a trial whose last episode began then. It was logged a little later."""
+        harmful = ((self._losses > 0) | self._measured) & (self._started >= self._since)
+        return int((harmful & (self._started - LONGEST_ANSWER * SECOND <= last)).sum())
 
     def patience(self, lead: float) -> int:
         """How long after an episode's start to wait for its late penalties: a quarter over what 95% of them took."""

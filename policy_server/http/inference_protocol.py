@@ -162,7 +162,9 @@ def _untaken(spec: Spec) -> dict[str, tuple[np.dtype[Any], tuple[int | None, ...
     """The parts of the observation that this version does not take. They are still logged, and others may take them."""
     spaces, taken = spec.spaces, spec.taken or spec.flattened or spec.spaces.names
     parts = {name: (np.dtype(float), (None, *shape)) for name, shape in spaces.parts}
-    features = {own.name: (own.value_type, (None, *[None] * own.ragged, *own.shape)) for own in spaces.features}
+    features = {
+        own.name: (np.dtype(own.value_type), (None, *[None] * own.ragged, *own.shape)) for own in spaces.features
+    }
     return {name: own for name, own in {**parts, **features}.items() if name not in taken}
 
 

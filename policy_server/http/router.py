@@ -16,7 +16,8 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
-from spar.features import MAX_LENGTH, TEXT
+from spar.feature_types import TEXT
+from spar.features import MAX_LENGTH
 from spar.ledger.access import is_local_caller
 from spar.policy_server.engine.steps import Invalid, NotFound, Rejection
 from spar.policy_server.follower import Follower

@@ -9,7 +9,8 @@ from spar.data.cells import Column, Table, holds_lists, holds_text, is_number, i
 from spar.data.parts import slot_of
 from spar.data.rllib import PICKLED
 from spar.errors import BadInput, about, listed
-from spar.features import TEXT, Feature, batch_of, objects
+from spar.feature_types import TEXT, Feature
+from spar.features import batch_of, objects
 from spar.policy.observations import column_of, features_from
 from spar.policy.spec import Spaces
 

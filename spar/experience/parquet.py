@@ -16,7 +16,7 @@ from spar.arrays import Array
 from spar.columns import Table, conformed, nested
 from spar.experience.segments import HEADERS, Frame, frames
 from spar.feature_columns import Layout, arrow_column
-from spar.features import TEXT
+from spar.feature_types import TEXT
 from spar.system.files import write_durably
 
 SCHEMA = pa.schema(

@@ -16,7 +16,7 @@ from typing import Unpack
 import orjson
 
 from spar.experience.segments import FORMAT, SEGMENT_BYTES, SEGMENT_SECONDS, Columns, frame
-from spar.features import Features
+from spar.feature_types import Features
 from spar.system import clocks
 from spar.system.files import require_room
 

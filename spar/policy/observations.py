@@ -11,7 +11,8 @@ import numpy as np
 
 from spar.arrays import Array
 from spar.errors import BadInput, listed
-from spar.features import MAX_CHARACTERS, MAX_LENGTH, TEXT, Feature, batch_of, lengths_of, objects
+from spar.feature_types import TEXT, Feature
+from spar.features import MAX_CHARACTERS, MAX_LENGTH, batch_of, column_from, lengths_of, objects
 from spar.policy.masks import mask_key
 from spar.policy.spec import Spaces
 
@@ -33,7 +34,7 @@ def numbers_of(given: Sequence[Any], shape: tuple[int, ...], name: str) -> Array
     except (ValueError, TypeError):
         array = np.zeros(0, object)
     if array.dtype.kind not in "fiub":
-        raise BadInput(f"{name}: must be numbers of shape {list(shape)}")
+        raise BadInput(f"{name}: must be numbers of shape {list(shape)}, all finite")
     return _shaped(array, shape, name)
 
 
@@ -53,7 +54,7 @@ def fitted(array: Array, dtype: np.dtype[Any], name: str = "observation") -> Arr
 def column_of(feature: Feature, given: Sequence[Any] | Array) -> Array:
     name = f"observation.{feature.name}"
     if not feature.ragged:
-        return feature.stored(_values(feature, given, name))
+        return column_from(feature, _values(feature, given, name))
     if not all(isinstance(row, list | tuple) or np.ndim(row) for row in given):
         raise BadInput(f"{name}: must be a list")
     lengths = list(map(len, given))
@@ -102,7 +103,7 @@ def _require_parts(given: Sequence[Any], spaces: Spaces, needed: set[str]) -> No
 
 def _values(feature: Feature, given: Sequence[Any] | Array, name: str) -> Array:
     if feature.dtype != TEXT:
-        return fitted(numbers_of(given, feature.shape, name), feature.value_type, name)  # type: ignore[arg-type]
+        return fitted(numbers_of(given, feature.shape, name), np.dtype(feature.value_type), name)  # type: ignore[arg-type]
     texts = np.array(given, object)
     if not all(isinstance(text, str) for text in texts.flat):
         raise BadInput(f"{name}: must be text" + (f" of shape {list(feature.shape)}" if feature.shape else ""))

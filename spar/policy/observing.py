@@ -3,7 +3,7 @@
 import math
 
 from spar.errors import BadInput, listed
-from spar.features import TEXT, Feature
+from spar.feature_types import TEXT, Feature
 from spar.policy.asking import unclear
 from spar.policy.sessions import Port
 from spar.policy.spec import Mapping, Spaces

@@ -3,7 +3,8 @@
 import numpy as np
 
 from spar.arrays import Array
-from spar.features import TEXT, batch_of
+from spar.feature_types import TEXT
+from spar.features import batch_of, column_from
 from spar.policy.graph import Graph, Rows
 from spar.policy.graphs import graph_for
 from spar.policy.noise import random_keys
@@ -33,8 +34,8 @@ def example_observations(
     columns = {}
     for own in spaces.features:
         values = drawn(own.name, own.dtype, count, *[length] * own.ragged, own.size)
-        columns[own.name] = own.stored(
-            (values if own.fill is None else np.full(values.shape, own.fill)).astype(own.value_type)
+        columns[own.name] = column_from(
+            own, (values if own.fill is None else np.full(values.shape, own.fill)).astype(own.value_type)
         )
     return batch_of(columns)
 

@@ -14,7 +14,7 @@ from typing import Literal, Self
 from pydantic import AliasChoices, ConfigDict, Field
 
 from spar.errors import BadInput
-from spar.features import Features
+from spar.feature_types import Features
 from spar.record import Record
 from spar.settings import ExplorationKind, PolicySettings
 from spar.system.files import write_durably

@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium
 
 from spar.errors import BadInput, first_line, require_extra
-from spar.features import Feature
+from spar.feature_types import Feature
 from spar.policy.actions import spaces_of_gymnasium
 from spar.policy.spec import Spaces
 from spar.task import Task

@@ -16,6 +16,7 @@ def upgrade() -> None:
     for name in ("mean", "lift", "lift_lower_bound", "margin"):
         op.add_column("versions", Column(name, Double))
     op.add_column("versions", Column("asked_margin", Text))
+    op.add_column("versions", Column("per_unit", Boolean))
     for name in ("stages", "passed", "split"):
         op.add_column("versions", Column(name, JSON))
     op.create_table(
