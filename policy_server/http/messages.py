@@ -1,14 +1,21 @@
 """The bodies of requests and replies: one schema for validation and for OpenAPI."""
 
+import struct
+from contextlib import suppress
+from itertools import starmap
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
+import orjson
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictStr, model_validator
 from typing_extensions import TypeAliasType
 
+from spar.arrays import Array
 from spar.policy_server.engine.steps import MAX_STEP, Conflict, Invalid, NotFound, Rejection, TooManyEpisodes, TryAgain
 from spar.task import MAX_METRICS, MetricName
 
 MAX_ROWS, MAX_REWARDS = 4096, 65_536
+_LARGE_BYTES = 2048
 
 _IN_TURN, _FAIL_FAST = Field(union_mode="left_to_right"), Field(fail_fast=True)
 _Vector = Annotated[list[StrictFloat], _FAIL_FAST]
@@ -74,6 +81,31 @@ class Act(Request):
     """At step 0: the user or the robot whose episode this is."""
     metrics: Metrics | None = None
     """Named numbers that go beside the reward."""
+
+    @classmethod
+    def parse(cls, body: bytes, headers: dict[bytes, bytes]) -> Self:
+        """A large matrix, such as a list of items, goes straight into an array, which takes half the time."""
+        if len(body) > _LARGE_BYTES:
+            with suppress(ValueError, TypeError, LookupError, struct.error):  # the schema then names the fault
+                seen = (fields := orjson.loads(body))["observation"]
+                named = seen if type(seen) is dict else {"": seen}
+                if matrices := {
+                    name: _matrix(own) for name, own in named.items() if _has_rows(own) and "mask" not in name
+                }:
+                    request = cls.model_validate(fields | {"observation": named | dict.fromkeys(matrices, 0.0)})
+                    named = vars(request)["observation"] | matrices
+                    vars(request)["observation"] = named if type(seen) is dict else named[""]
+                    return request
+        return super().parse(body, headers)
+
+
+def _has_rows(value: Any) -> bool:
+    return type(value) is list and type(value[0]) is list and type(value[0][0]) in (float, int)
+
+
+def _matrix(rows: list[list[float]]) -> Array:
+    pack = struct.Struct(f"{len(rows[0])}d").pack
+    return np.frombuffer(b"".join(starmap(pack, rows))).reshape(len(rows), -1)
 
 
 class Action(BaseModel):

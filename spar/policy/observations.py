@@ -30,7 +30,7 @@ def observations_of(given: Sequence[Any], spaces: Spaces) -> Array:
 
 def numbers_of(given: Sequence[Any], shape: tuple[int, ...], name: str) -> Array:
     try:
-        array = np.array([_image(row, shape) for row in given] if type(given[0]) is str and shape else given)
+        array = np.asarray([_image(row, shape) for row in given] if type(given[0]) is str and shape else given)
     except (ValueError, TypeError):
         array = np.zeros(0, object)
     if array.dtype.kind not in "fiub":
@@ -62,7 +62,8 @@ def column_of(feature: Feature, given: Sequence[Any] | Array) -> Array:
         raise BadInput(f"{name}: is empty")
     if max(lengths) > MAX_LENGTH:
         raise BadInput(f"{name}: has {max(lengths):,} entries, over the limit of {MAX_LENGTH:,}")
-    values = _values(feature, given[0] if len(given) == 1 else list(chain.from_iterable(given)), f"each of {name}")
+    alike = all(type(row) is np.ndarray and row.shape[1:] == feature.shape for row in given)
+    values = _values(feature, np.concatenate(given) if alike else [*chain.from_iterable(given)], f"each of {name}")
     values, end = values.reshape(-1, *([feature.size] if feature.shape else [])), 0
     return objects([values[end : (end := end + length)] for length in lengths])
 

@@ -211,3 +211,15 @@ def test_an_image_travels_and_is_kept_as_bytes(tmp_path):
             client.decide(image.reshape(3, 2, 1))
     log, episodes = loops.tables(workspace)
     assert log.observation[0].dtype == episodes.observations[0][0].dtype == np.uint8
+
+
+@pytest.mark.parametrize(
+    ("last", "status"), [([9, 0], 200), ([9], 422), ([9, None], 422), ([9, "0"], 422), ([9, 1e39], 422), ("ab", 422)]
+)
+def test_a_long_list_of_items_is_read_as_a_short_one_is(tmp_path, last, status):
+    with rig.served(rig.make_workspace(tmp_path, scorer((1, 0)), loops.SHOP)) as client:
+        for count in (1, 200):
+            seen = {"items": [*RNG.random((count, 2)).tolist(), last], "user": 1}
+            response = client.post("/v1/act", json={"observation": seen})
+            assert (response.status_code, response.json().get("action", count)) == (status, count)
+            assert client.post("/v1/act", json={"observation": seen, "rewards": 1}).status_code == 422
