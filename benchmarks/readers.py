@@ -4,7 +4,9 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import h5py
@@ -76,6 +78,17 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def memory_ratio(path: Path) -> float:
+    """How far reading raises a new process's peak memory, over the size of the arrays that it gives."""
+    before = peak_bytes()
+    own = read_dataset(path).episodes
+    return (peak_bytes() - before) / (own.observations.nbytes + own.actions.nbytes + own.rewards.nbytes)
+
+
+def peak_bytes() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def main() -> None:
     cases = {"a.hdf5": (d4rl, 10**5), "a.npz": (archive, 10**5), "a.parquet": (parquet, 10**5)}
     cases |= {"a.csv": (text, 30_000), "a.json": (batches, 30_000)}
@@ -88,9 +101,11 @@ def main() -> None:
                     (seconds(partial(read_dataset, path)), seconds(bare))
                     for _ in range(1 if path.suffix == ".json" else 7)
                 ]
+                with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                    memory = f"{pool.submit(memory_ratio, path).result():.1f}"
             ours, theirs = map(statistics.median, zip(*turns, strict=True))
-            rows.append((path.suffix, f"{steps:,}", f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}"))
-    table(["File", "Steps", "spar, s", "Its library alone, s", "Ratio"], rows)
+            rows.append((path.suffix, f"{steps:,}", f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}", memory))
+    table(["File", "Steps", "spar, s", "Its library alone, s", "Ratio", "Memory"], rows)
 
 
 if __name__ == "__main__":

@@ -78,6 +78,7 @@ def _by_arrow(path: Path, delimiter: str, skipped: int, width: int, types: dict[
         tail = file.read().decode(errors="replace").strip().splitlines()[-5:]
         if not any(_SUMMARY.fullmatch(cell.strip('"')) for line in tail for cell in line.split(delimiter)):
             table = read(types)
+            pa.default_memory_pool().release_unused()
             blanks = (
                 pc.utf8_is_space(pc.utf8_rpad(own, 1)) if own.type == pa.string() else own.is_null()
                 for own in table.columns

@@ -11,6 +11,8 @@ from spar.errors import BadInput, listed
 
 Synonyms = Mapping[str, Sequence[str]]
 
+_NUMBERED = re.compile(r"[_.\[]?(\d+)\]?")
+
 
 class MissingColumns(BadInput):
     """The table is of another kind, or its columns have other names."""
@@ -59,7 +61,7 @@ class Wanted:
         for wanted in map(_plain, (role, *self.synonyms.get(role, ()))):
             if wanted in names:
                 return [names.index(wanted)]
-            numbered = (re.fullmatch(rf"{re.escape(wanted)}[_.\[]?(\d+)\]?", name) for name in names)
+            numbered = (name.startswith(wanted) and _NUMBERED.fullmatch(name, len(wanted)) for name in names)
             if parts := sorted((int(match[1]), at) for at, match in enumerate(numbered) if match):
                 return [at for _, at in parts]
         if role != "observation":
