@@ -9,10 +9,11 @@ from spar.errors import BadInput, Refused, SparError
 if TYPE_CHECKING:
     from spar.certification.standalone import certify_returns
     from spar.client import AsyncClient, Client
+    from spar.reading import read_episodes
     from spar.training.export.module import export_module
     from spar.training.export.stable_baselines import export_sb3
 
-__all__ = ["AsyncClient", "Client", "certify_returns", "export_module", "export_sb3"]
+__all__ = ["AsyncClient", "Client", "certify_returns", "export_module", "export_sb3", "read_episodes"]
 __all__ += ["BadInput", "Refused", "SparError"]
 _MODULE_OF = {
     "AsyncClient": "spar.client",
@@ -20,6 +21,7 @@ _MODULE_OF = {
     "certify_returns": "spar.certification.standalone",
     "export_module": "spar.training.export.module",
     "export_sb3": "spar.training.export.stable_baselines",
+    "read_episodes": "spar.reading",
 }
 """Each is imported when it is first used, so that a client never loads NumPy or torch."""
 

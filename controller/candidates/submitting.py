@@ -28,7 +28,12 @@ def read(workspace: Workspace, source: str) -> Policy:
 
 
 def submit(
-    workspace: Workspace, source: str, actor: str, name: str | None = None, margin: str | None = None
+    workspace: Workspace,
+    source: str,
+    actor: str,
+    name: str | None = None,
+    margin: str | None = None,
+    parent: int | None = None,
 ) -> Version:
     """Submits a policy as a candidate. `name` is the original file name of an upload."""
     margin = margin and str(parsed_margin(margin))
@@ -36,5 +41,5 @@ def submit(
     origin = source if source.startswith("models:/") else f"file {name or Path(source).name}"
     if why := floors.mismatch(actions.commit(workspace, floors.SettingsRead(), actor), workspace.settings):
         raise Refused(why)
-    state = actions.commit(workspace, workspaces.Submit(workspace.policies.put(policy), origin, margin), actor)
+    state = actions.commit(workspace, workspaces.Submit(workspace.policies.put(policy), origin, margin, parent), actor)
     return next(version for version in state.candidates if version.digest == policy.digest)

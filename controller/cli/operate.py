@@ -27,11 +27,12 @@ def submit(
     source: Annotated[str, Argument(metavar="FILE|models:/name/version")],
     wait: Annotated[bool, Option("--wait", help="Wait for the verdict, and exit with it.")] = False,
     margin: Margin = None,
+    parent: Annotated[int | None, Option(min=1, help="The version that it was trained from.")] = None,
 ) -> None:
     """Register a policy as a candidate. With --margin, it may pass though it is measurably worse, within that."""
     from spar.controller.operator import status
 
-    version = call.service.submit(source, margin=margin)
+    version = call.service.submit(source, margin=margin, parent=parent)
     if wait:
         version = _wait_for_verdict(call.service, version["version"])
     verdict = status.verdict(version["state"])

@@ -99,6 +99,7 @@ async def submit(
     model: Annotated[str | None, Query(pattern=r"^models:/[\w. @/-]+$")] = None,
     name: Annotated[str, Query(pattern=r"^[^\x00]{1,255}$")] = "upload",
     margin: Annotated[str | None, Query(max_length=40)] = None,
+    parent: Annotated[int | None, Query(ge=1, lt=2**31)] = None,
 ) -> Report:
     """Submit the ONNX graph that is the body, or a registered model."""
     with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +108,7 @@ async def submit(
                 file.write(chunk)
         try:
             async with request.app.state.submissions:
-                return await run_in_threadpool(service.submit, model or str(path), name, margin)
+                return await run_in_threadpool(service.submit, model or str(path), name, margin, parent)
         except BadInput as error:
             lines = [str(error).replace(str(path), name), *getattr(error, "__notes__", ())]
             raise BadInput(" ".join(lines)) from None

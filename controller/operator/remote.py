@@ -45,12 +45,14 @@ class RemoteService:
     def act(self, kind: str, **fields: Any) -> Report:
         return self._call(kind, json.dumps(fields).encode())
 
-    def submit(self, source: str, margin: str | None = None) -> Report:
+    def submit(self, source: str, margin: str | None = None, parent: int | None = None) -> Report:
         if source.startswith("models:/"):
-            return self._call("candidates", b"", model=source, margin=margin)
+            return self._call("candidates", b"", model=source, margin=margin, parent=parent)
         from spar.policy.loading import read_graph
 
-        return self._call("candidates", read_graph(Path(source)), "octet-stream", name=Path(source).name, margin=margin)
+        return self._call(
+            "candidates", read_graph(Path(source)), "octet-stream", name=Path(source).name, margin=margin, parent=parent
+        )
 
     def version(self, number: int) -> Report:
         return self._call(f"versions/{number}")

@@ -70,10 +70,12 @@ class Service:
         stage = version and state.versions[version].state
         return {"version": version, "state": stage, "deployed": state.head.incumbent, "paused": state.head.paused}
 
-    def submit(self, source: str, name: str | None = None, margin: str | None = None) -> Report:
+    def submit(
+        self, source: str, name: str | None = None, margin: str | None = None, parent: int | None = None
+    ) -> Report:
         from spar.controller.candidates.submitting import submit
 
-        return self.version(submit(self.workspace, source, self._actor, name, margin).number)
+        return self.version(submit(self.workspace, source, self._actor, name, margin, parent).number)
 
     def version(self, number: int) -> Report:
         ledger = self.workspace.ledger

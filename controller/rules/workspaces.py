@@ -31,6 +31,7 @@ class Submit(Event):
     digest: str
     origin: str
     margin: str | None = None
+    parent: int | None = None
 
     def rule(self, state: State, settings: Settings, now: float) -> Change | None:
-        return submit(state, now, digest=self.digest, origin=self.origin, margin=self.margin)
+        return submit(state, now, digest=self.digest, origin=self.origin, margin=self.margin, parent=self.parent)

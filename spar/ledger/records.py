@@ -90,6 +90,8 @@ class Version(Record):
     lift_lower_bound: float | None = None
     per_unit: bool | None = None
     margin: float | None = None
+    parent: int | None = None
+    """The version that it was trained from, if that is known."""
     asked_margin: str | None = None
     """What it was submitted with, in place of `gate.epsilon`."""
     stages: tuple[Source, ...] | None = None

@@ -14,8 +14,8 @@ def submit(
     if digest in state.revoked:
         number = state.revoked[digest]
         raise Refused(f"This policy is version {number}, which is revoked. `spar clear {number}` lifts that.")
-    if parent is not None and not state.may_serve(parent):
-        raise Refused(f"This policy was trained from version {parent}, which has been revoked.")
+    if parent is not None and not state.may_serve(state.version(parent).number):
+        raise Refused(f"This policy was trained from version {parent}, which is revoked or was never deployed.")
     if digest == state.incumbent.digest:
         raise Refused(f"This policy is already deployed, as version {state.head.incumbent}.")
     for candidate in (candidate for candidate in state.candidates if candidate.digest == digest):
@@ -24,6 +24,12 @@ def submit(
         return None
     number = len(state.versions) + 1
     version = Version(
-        number=number, digest=digest, state=Stage.SCREENING, origin=origin, created_at=now, asked_margin=margin
+        number=number,
+        digest=digest,
+        state=Stage.SCREENING,
+        origin=origin,
+        created_at=now,
+        asked_margin=margin,
+        parent=parent,
     )
     return Change("submitted", number, origin if margin is None else f"{origin}, with a margin of {margin}", (version,))

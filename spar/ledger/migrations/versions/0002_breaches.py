@@ -17,6 +17,7 @@ def upgrade() -> None:
         op.add_column("versions", Column(name, Double))
     op.add_column("versions", Column("asked_margin", Text))
     op.add_column("versions", Column("per_unit", Boolean))
+    op.add_column("versions", Column("parent", Integer))
     for name in ("stages", "passed", "split"):
         op.add_column("versions", Column(name, JSON))
     op.create_table(
