@@ -10,6 +10,7 @@ import torch
 from spar.arrays import Array
 from spar.record import Record
 from spar.settings import Reset
+from spar.training.decisions import DecisionLearner
 from spar.training.learner import Learner
 
 
@@ -38,7 +39,7 @@ class Progress(Record):
     """The number of monitor alarms that the trainer has handled."""
 
 
-def encode(learner: Learner, progress: Progress) -> bytes:
+def encode(learner: Learner | DecisionLearner, progress: Progress) -> bytes:
     arrays: dict[str, Any] = {name: tensor.numpy(force=True) for name, tensor in learner.tensors().items()}
     text = progress.replace(updates=learner.updates).model_dump_json()
     np.savez(content := io.BytesIO(), progress=text, allow_pickle=False, **arrays)
@@ -51,8 +52,11 @@ def read(path: Path) -> tuple[Progress, dict[str, Array]]:
     return Progress.model_validate_json(str(arrays.pop("progress"))), arrays
 
 
-def restore(learner: Learner, progress: Progress, arrays: dict[str, Array]) -> None:
+def restore(learner: Learner | DecisionLearner, progress: Progress, arrays: dict[str, Array]) -> None:
     tensors = learner.tensors()
+    if isinstance(learner, DecisionLearner) and "actor_adam" in arrays:  # it was saved with critics
+        tensors = {name: own for name, own in tensors.items() if name.startswith("actor.")}
+        arrays = {name: own for name, own in arrays.items() if name.startswith("actor.")}
     if {name: tuple(tensor.shape) for name, tensor in tensors.items()} != {n: a.shape for n, a in arrays.items()}:
         raise ValueError("it was made with other settings")
     for name, tensor in tensors.items():

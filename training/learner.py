@@ -7,6 +7,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor, nn
 
+from spar.simulation.playing import Player
 from spar.training.config import Config
 from spar.training.devices import Captures
 from spar.training.networks.actor import Actor
@@ -31,7 +32,8 @@ class Phase(Enum):
 
 class Learner:
     def __init__(self, actor: Actor, replay: Replay, config: Config, seed: int = 0) -> None:
-        self.updates = 0
+        self.updates, self.action_scale = 0, replay.action_scale()
+        actor.scale = torch.from_numpy(self.action_scale).to(actor.device)
         self.critics = Critics(*replay.observation_moments(), actor, config)
         self.objective = OBJECTIVES[config.objective](actor, config)
         self._replay, self._config, self._coin = replay, config, random.Random(seed)
@@ -44,6 +46,7 @@ class Learner:
     def restart(self, actor: Actor) -> None:
         """Go on with this actor, and with whichever weights now take gradients. Call it after a reset."""
         self.actor, rate = actor, self._config.learning_rate
+        actor.scale = torch.from_numpy(self.action_scale).to(actor.device)
         self._networks = networks = Networks(actor, self.critics, deepcopy(actor), deepcopy(self.critics))
         self._critic_adam = Adam(_trained(self.critics), rate)
         self._actor_adam = Adam(_trained(actor) + _trained(self.objective), rate * self._config.actor_learning_share)
@@ -54,6 +57,9 @@ class Learner:
         """Sets the actor that the penalty pulls towards. Until this is called, the anchor is the data's action."""
         self._anchor = anchor
         self._captures.forget()
+
+    def explorer(self) -> Player | None:
+        return self.objective.explorer(self.actor)
 
     def train(self, phase: Phase) -> None:
         """One round of updates."""

@@ -15,7 +15,6 @@ from spar.training.config import Config
 from spar.training.devices import configure_torch
 from spar.training.learner import Learner, Phase
 from spar.training.networks.actor import Actor
-from spar.training.networks.heads import require_trainable
 from spar.training.onnx.initial_graph import initial_graph
 from spar.training.replay import Replay
 
@@ -32,7 +31,10 @@ def pretrain(
         raise BadInput("spar cannot pretrain on text or on lists of several lengths. Give a policy with --policy.")
     base = Spaces(observation_shape=dataset.episodes.observations.shape[1:])
     spaces = spaces or next(filter(None, (kind.of_data(base, actions) for kind in KINDS)))
-    require_trainable(spaces)
+    if spaces.components or spaces.slate_size or spaces.items:
+        raise BadInput(
+            f"spar cannot pretrain a policy whose action is {spaces.describe_actions()}. Give one with --policy."
+        )
     training, spaces = settings.training, spaces.replace(gymnasium_order=(), negotiable=False)
     config, device = Config.of(training), configure_torch(training)
     replay = Replay(spaces, config, training.replay_megabytes, device)

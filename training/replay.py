@@ -16,6 +16,7 @@ from spar.policy.actions import action_space
 from spar.policy.spec import Spaces
 from spar.training.config import Config
 from spar.training.networks.actor import CPU
+from spar.training.onnx.encoder import Encoder
 
 MOST_STEPS = 3_000_000
 RECENT_STEPS = 20_000
@@ -24,6 +25,7 @@ _BLOCK_CELLS = 2**22
 
 class Batch(NamedTuple):
     observations: Tensor
+    """Where actions are discrete, the mask follows each."""
     actions: Tensor
     rewards: Tensor
     discounts: Tensor
@@ -34,10 +36,23 @@ class Batch(NamedTuple):
 class Replay:
     """Both levels are rings in one tensor on the device, and sampling never reads a value on the host."""
 
-    def __init__(self, spaces: Spaces, config: Config, megabytes: float, device: torch.device = CPU) -> None:
+    bootstraps = True
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        config: Config,
+        megabytes: float,
+        device: torch.device = CPU,
+        encoder: Encoder | None = None,
+    ) -> None:
+        """With an `encoder`, it keeps that one's outputs in place of observations."""
+        self.encoder, self._examples = encoder, np.zeros(0)
         self._space, self._config, self.device = action_space(spaces), config, device
-        self.observation_size = int(np.prod(spaces.observation_shape))
-        self._widths = [self.observation_size, len(self._space.scale), 1, 1, self.observation_size]
+        self.observation_size = encoder.width if encoder else int(np.prod(spaces.observation_shape))
+        self._mask_size = self._space.mask_size or 0
+        seen = self.observation_size + self._mask_size
+        self._widths = [seen, len(self._space.scale), 1, 1, seen if self.bootstraps else 1]
         rows = max(2, int(megabytes * 2**20 / (4 * sum(self._widths))))
         recent = min(RECENT_STEPS, rows // 2)
         self._capacities, self._added = (min(MOST_STEPS, rows - recent), recent), [0, 0]
@@ -86,6 +101,8 @@ class Replay:
         return Batch(observations, actions, rewards[:, 0], discounts[:, 0], following)
 
     def observations(self, count: int) -> Array:
+        if self.encoder:
+            return self._examples[:count]
         indices = torch.randint(len(self), (count,), device=self.device)
         return self._rows[indices, : self.observation_size].numpy(force=True)
 
@@ -93,24 +110,49 @@ class Replay:
         deviation, mean = torch.std_mean(self._rows[: len(self), : self.observation_size], dim=0, correction=0)
         return mean.numpy(force=True), deviation.numpy(force=True) + 1e-3
 
+    def action_scale(self) -> Array:
+        """That of the action space, unless the limits are far wider than 1 and than the actions that are taken."""
+        scale = self._space.scale
+        if self._mask_size or not len(self):
+            return scale
+        actions = self._rows[: len(self), self._widths[0] : sum(self._widths[:2])]
+        taken = 2 ** np.ceil(np.log2(2 * actions.square().mean(dim=0).sqrt().numpy(force=True) + 1e-30))
+        return np.where(taken < scale / 4, np.clip(taken, np.minimum(scale, 1), scale), scale).astype(np.float32)
+
     def typical_reward(self) -> float:
         """The root mean square for one step, or 1 if all are zero."""
         rewards = self._rows[: len(self), sum(self._widths[:2])]
         return float(rewards.square().mean().sqrt()) / self._config.n_step or 1
 
+    def _rows_seen(self, episodes: Episodes) -> tuple[Array, Array]:
+        """For each step, and after each episode."""
+        if not self.encoder:
+            return episodes.observations.reshape(-1, self.observation_size), episodes.final_observations
+        self._examples = episodes.observations[:256].copy() if len(self._examples) < 64 else self._examples
+        return self.encoder.of_episodes(episodes)
+
+    def _with_masks(self, rows: Array, masks: Array | None) -> Array:
+        if not self._mask_size:
+            return rows
+        return np.column_stack([rows, np.ones((len(rows), self._mask_size), bool) if masks is None else masks])
+
     def _transitions(self, episodes: Episodes) -> Array:
         lengths, discount, n_step = episodes.lengths, self._config.discount, self._config.n_step
-        states = episodes.observations.reshape(-1, self.observation_size)
+        states, finals = self._rows_seen(episodes)
         # With no observation after it, a last step that is not terminal has nothing to bootstrap from.
-        usable = np.maximum(lengths - (~episodes.has_final & ~episodes.terminated), 0)
+        # Nor has one after a masked step, because the last mask is not known.
+        states, has_final = self._with_masks(states, episodes.masks), episodes.has_final.copy()
+        if episodes.masks is not None:
+            has_final[np.repeat(np.arange(len(lengths)), lengths)[~episodes.masks.all(axis=1)]] = False
+        usable = np.maximum(lengths - (~has_final & ~episodes.terminated), 0)
         starts, owners = spans(episodes.starts, usable), np.repeat(np.arange(len(lengths)), usable)
         ends = np.minimum(starts + n_step, (episodes.starts + usable)[owners])
         padded = np.concatenate([episodes.rewards, np.zeros(n_step)])
         rewards = np.sum([discount**k * np.where(starts + k < ends, padded[starts + k], 0) for k in range(n_step)], 0)
         at_end = ends == (episodes.starts + lengths)[owners]
         discounts = discount ** (ends - starts) * ~(at_end & episodes.terminated[owners])
-        following, final = states[ends - at_end], at_end & episodes.has_final[owners]
-        following[final] = episodes.final_observations[owners[final]].reshape(-1, self.observation_size)
+        following, final = states[ends - at_end], at_end & has_final[owners]
+        following[final] = self._with_masks(finals[owners[final]].reshape(-1, self.observation_size), None)
         columns = states[starts], self._space.encode(episodes.actions[starts]), rewards, discounts, following
         with np.errstate(over="ignore"):
             rows = np.column_stack(columns).astype(np.float32)

@@ -68,7 +68,9 @@ def sizes_in(model: onnx.ModelProto, name: str) -> tuple[int, ...] | None:
     return sizes[1:] if sizes and all(sizes[1:]) else None
 
 
-def set_output(model: onnx.ModelProto, new: "Builder", result: str, shape: list[Any], without: Collection[str]) -> None:
+def set_output(
+    model: onnx.ModelProto, new: "Builder", result: str, shape: list[Any] | None, without: Collection[str]
+) -> None:
     """Adds the nodes, and makes their result the first output. It is of float32, and replaces those `without`."""
     graph = model.graph
     graph.node.extend(new.nodes)

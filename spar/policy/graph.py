@@ -54,6 +54,27 @@ def split(rows: Array, parts: Parts) -> list[Array]:
     return pieces
 
 
+def inputs_of(observations: Array, mapping: Mapping, spaces: Spaces) -> dict[str, Array]:
+    if not ((taken := _parts_taken(mapping, spaces)) or mapping.flattened):
+        return {mapping.inputs[0]: observations}
+    pieces = dict(zip(spaces.names, split(observations, spaces.parts), strict=True))
+    if mapping.flattened:
+        return {
+            mapping.inputs[0]: np.hstack([pieces[name].reshape(len(observations), -1) for name in mapping.flattened])
+        }
+    return {name: pieces[key] for name, key in zip(mapping.inputs, taken, strict=True)}
+
+
+def cells_of_inputs(mapping: Mapping, spaces: Spaces) -> dict[str, Array]:
+    """For each number of each input, its position in the flattened observation."""
+    places = np.arange(math.prod(spaces.observation_shape)).reshape(1, *spaces.observation_shape)
+    return {name: own[0] for name, own in inputs_of(places, mapping, spaces).items()}
+
+
+def _parts_taken(mapping: Mapping, spaces: Spaces) -> tuple[str, ...]:
+    return mapping.taken or (spaces.names if len(mapping.inputs) == len(spaces.parts) else ())
+
+
 class Graph:
     """Maps rows of observations, masks and states to rows of outputs and next states.
 
@@ -62,7 +83,7 @@ class Graph:
 
     def __init__(self, session: Session, mapping: Mapping, spaces: Spaces) -> None:
         self.session, self._mapping, self._spaces = session, mapping, spaces
-        self._taken = mapping.taken or (spaces.names if len(mapping.inputs) == len(spaces.parts) else ())
+        self._taken = _parts_taken(mapping, spaces)
         self._outputs = [mapping.output, *(target for _, target in mapping.states)]
         self._unused_inputs = session.inputs.keys() - {*mapping.inputs, mapping.mask, *dict(mapping.states)}
         self._fixed_batch = None if mapping.batching == "unbatched" else session.inputs[mapping.inputs[0]].shape[0]
@@ -85,17 +106,7 @@ class Graph:
 
     def inputs_of(self, observations: Array) -> dict[str, Array]:
         """The rows that each of the observation's inputs takes, in whatever type they have."""
-        mapping, spaces = self._mapping, self._spaces
-        if not (self._taken or mapping.flattened):
-            return {mapping.inputs[0]: observations}
-        pieces = dict(zip(spaces.names, split(observations, spaces.parts), strict=True))
-        if mapping.flattened:
-            return {
-                mapping.inputs[0]: np.hstack(
-                    [pieces[name].reshape(len(observations), -1) for name in mapping.flattened]
-                )
-            }
-        return {name: pieces[key] for name, key in zip(mapping.inputs, self._taken, strict=True)}
+        return inputs_of(observations, self._mapping, self._spaces)
 
     def spread(self, states: Array) -> dict[str, Array]:
         """Rows of states as the graph's own recurrent inputs."""

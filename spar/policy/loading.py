@@ -16,7 +16,7 @@ from spar.policy.asking import unclear
 from spar.policy.categories import Cell, categories_in
 from spar.policy.classifiers import classifier_in
 from spar.policy.exported import certified_graph
-from spar.policy.graph import Graph, open_session
+from spar.policy.graph import cells_of_inputs, open_session
 from spar.policy.graphs import graph_for
 from spar.policy.mapping import find_mapping, is_mask_name
 from spar.policy.masks import mask_key
@@ -94,7 +94,7 @@ def _made(content: bytes, settings: PolicySettings, spaces: Spaces | None, score
     mapping = find_mapping(model, session, settings, spaces)
     session = open_session(content, samples=True) if mapping.samples else session
     mapping, seen = observed(session.inputs, mapping, settings, spaces)
-    mapping = mapping.replace(categories=categories_in(model, _cells(session, mapping, seen)))
+    mapping = mapping.replace(categories=categories_in(model, _cells(mapping, seen)))
     seen = seen.replace(items=seen.items or _scored_lists(session, mapping, seen))
     sample = _sample_output(session, mapping, seen)
     # Whether a sampling graph's values hold in a batch depends on how spar supplies its draws, so its runner checks.
@@ -130,15 +130,14 @@ def _without_mask(spaces: Spaces, session: Session, settings: PolicySettings) ->
     return spaces.replace(parts=parts, observation_shape=(sum(math.prod(shape) for _, shape in parts),))
 
 
-def _cells(session: Session, mapping: Mapping, spaces: Spaces) -> dict[str, list[Cell]]:
+def _cells(mapping: Mapping, spaces: Spaces) -> dict[str, list[Cell]]:
     if spaces.features:
         sizes = {own.name: own.size for own in spaces.features}
         return {
             name: [(key, at) for at in range(sizes[key])]
             for name, key in zip(mapping.inputs, mapping.taken, strict=True)
         }
-    places = np.arange(math.prod(spaces.observation_shape)).reshape(1, *spaces.observation_shape)
-    inputs = Graph(session, mapping, spaces).inputs_of(places)
+    inputs = cells_of_inputs(mapping, spaces)
     return {name: [("", at) for at in own.ravel().tolist()] for name, own in inputs.items()}
 
 

@@ -89,6 +89,13 @@ class Runner:
         distribution, unusable = self._choose(outputs, masks)
         return distribution, failed | unusable, states
 
+    def outputs(self, observations: Array) -> Array:
+        """The graph's own output at the start of an episode, or NaN where it fails. It must not sample."""
+        states = np.zeros((len(observations), self.graph.state_size), np.float32)
+        rows = Rows(self._typed(observations), self.actions.allowed(observations, None), states, None)
+        outputs, failed, _ = self._run(rows)
+        return np.where(failed[:, None], np.nan, outputs.reshape(len(failed), -1))
+
     def cause_of_fault(self, observation: Array) -> str | None:
         """For a batch of one: a value that the graph has never seen, or its error if it is quick to run again."""
         for name, at, known in self._categories:

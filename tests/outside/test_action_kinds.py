@@ -171,11 +171,6 @@ def test_what_stays_unsupported_is_refused_by_name(tmp_path):
         "    e.action_space = g.spaces.Text(5)\n    return e"
     )
     assert "takes actions of Text" in certify(tmp_path, tasks.linear(1), "--env", "odd:make", floor=0).stderr
-    workspace = workspace_for(tmp_path / "w", "switches", 1.0, "shadow")
-    assert (
-        "cannot train a policy whose action is discrete actions of the sizes [2, 2]"
-        in rig.spar("train", "--dir", workspace.folder).stderr
-    )
 
 
 @pytest.mark.parametrize("name", ["3DBall", "3DLander", "BallChase", "GridFoodCollector", "Hallway", "go1_policy"])

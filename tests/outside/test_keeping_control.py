@@ -249,7 +249,7 @@ def test_a_simulator_that_prints_and_forks_spoils_no_json_and_leaves_no_child(tm
 
 @pytest.mark.parametrize(
     ("constant", "how"),
-    [("value_float = 0.5", "converted"), ("value_floats = [0.5]", "converted"), ("value_int = 1", "distilled")],
+    [("value_float = 0.5", "converted"), ("value_floats = [0.5]", "converted"), ("value_int = 1", "converted")],
 )
 def test_a_graph_with_any_kind_of_constant_trains(tmp_path, caplog, monkeypatch, constant, how):
     from spar.training import warm_start

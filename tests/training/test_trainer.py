@@ -91,7 +91,7 @@ def test_pretraining_beats_the_data(tmp_path):
 
 
 def test_a_graph_that_cannot_be_converted_is_distilled_and_improves_with_no_data(tmp_path, caplog):
-    model = tasks.linear(0.3, then=["Sin"])
+    model = tasks.linear(0.3, then=["Atan"])
     workspace = rig.make_workspace(tmp_path, model, training=QUICK, gate={"floor": 8.0}, promotion=AUTOMATIC)
     with caplog.at_level(logging.INFO):
         _, policy = improve(workspace)

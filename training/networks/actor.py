@@ -16,7 +16,8 @@ from spar.policy.actions import action_space
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy
 from spar.training.networks.heads import head_for
-from spar.training.onnx.to_torch import Layer, to_torch
+from spar.training.onnx.to_torch import Network
+from spar.training.plain import plain_policy
 
 CPU = torch.device("cpu")
 
@@ -26,34 +27,31 @@ class ExportMismatch(SparError):
 
 
 class Actor(nn.Module):
-    """Maps flat observations to actions within their limits, or to probabilities of discrete actions."""
+    """Maps rows of replay to a plain policy's actions within their limits, or to probabilities of discrete ones."""
 
     def __init__(self, policy: Policy, device: torch.device = CPU) -> None:
         super().__init__()
-        self.policy, self.device = policy, device
-        stages = to_torch(policy, device)
-        self.layers = [stage for stage in stages if isinstance(stage, Layer)]
+        self.policy, self.plain, self.device = policy, plain_policy(policy), device
+        spec = self.plain.spec
+        self.space, self.head = action_space(spec.spaces, spec.output_kind), head_for(spec, device)
+        self.network = Network(self.plain, device)
+        self.layers, self.encoder = self.network.layers, self.network.encoder
         self._registered = nn.ModuleList(self.layers)
-        head = stages.index(self.layers[-1])
-        self._encoder, self._mapping = stages[:head], stages[head + 1 :]
-        self.squashes = torch.tanh in self._mapping
-        self.space, self.head = action_space(policy.spec.spaces, policy.spec.output_kind), head_for(policy.spec, device)
         self.scale = torch.from_numpy(self.space.scale).to(device)
 
-    def forward(self, observations: Tensor) -> Tensor:
-        return self.mapped(self.layers[-1](self.features(observations)))
+    def forward(self, rows: Tensor) -> Tensor:
+        rows, masks = self.split(rows)
+        return self.head.action(self.network(rows), masks)
 
-    def features(self, observations: Tensor) -> Tensor:
-        """What the head sees."""
-        for stage in self._encoder:
-            observations = stage(observations)
-        return observations
+    def split(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """What the network sees, and the mask that may follow it."""
+        width = self.network.width
+        return (rows, None) if rows.shape[1] == width else (rows[:, :width], rows[:, width:])
 
-    def mapped(self, outputs: Tensor) -> Tensor:
-        """The head's outputs as actions."""
-        for stage in self._mapping:
-            outputs = stage(outputs)
-        return self.head.action(outputs)
+    def rows_for(self, observations: Array) -> Tensor:
+        """As replay holds them, but for their masks."""
+        rows = self.encoder(observations)[0] if self.encoder else observations.reshape(len(observations), -1)
+        return torch.tensor(rows, dtype=torch.float32, device=self.device)
 
     def export(self, observations: Array) -> Policy:
         """The network as a policy, checked on these observations and on ones that saturate it."""
@@ -68,11 +66,12 @@ class Actor(nn.Module):
 
     @torch.no_grad()
     def check(self, policy: Policy, observations: Array) -> None:
-        observations = observations.reshape(-1, *policy.spec.spaces.observation_shape)
-        if policy.spec.dtype.startswith("float"):
+        """The observations are those of the plain policy."""
+        spec = self.plain.spec
+        observations = observations.reshape(-1, *spec.spaces.observation_shape)
+        if spec.dtype.startswith("float") and not (spec.spaces.features or spec.categories):
             observations = np.concatenate([observations, 10 * observations])
-        distribution, faults = Runner(policy).distribution(observations)
-        rows = torch.tensor(observations.reshape(len(observations), -1), device=self.device)
-        served, ours = self.head.comparable(distribution.mode(), self(rows).numpy(force=True))
-        if faults.any() or not (np.abs(served - ours) <= 1e-3 * self.space.scale + 1e-4 * np.abs(ours)).all():
+        outputs = torch.tensor(Runner(plain_policy(policy)).outputs(observations), dtype=torch.float32)
+        served, ours = self.head.action(outputs.to(self.device)), self(self.rows_for(observations))
+        if not ((served - ours).abs() <= self.head.tolerance + 1e-4 * ours.abs()).all():
             raise ExportMismatch("the graph does not act as the network does")

@@ -14,7 +14,9 @@ def flatten(weights: list[nn.Parameter]) -> Tensor:
 
 
 class Adam:
-    def __init__(self, weights: list[nn.Parameter], learning_rate: float) -> None:
+    def __init__(self, weights: list[nn.Parameter], learning_rate: float, factors: Tensor | None = None) -> None:
+        """`factors` scales the learning rate of each number among the weights."""
+        self._factors = factors
         self.flat = flatten(weights)
         self._weights, self._learning_rate = weights, learning_rate
         # One more entry averages a gradient that is always 1. That is Adam's correction for starting from zero,
@@ -29,4 +31,6 @@ class Adam:
         self._mean.lerp_(gradient, 1 - _BETAS[0])
         self._square.lerp_(gradient.square_(), 1 - _BETAS[1])
         step = self._mean / self._square.sqrt().add_(1e-8)
+        if self._factors is not None:
+            step[:-1] *= self._factors
         self.flat.addcdiv_(step[:-1], step[-1], value=-self._learning_rate)

@@ -19,6 +19,7 @@ class Stacked(nn.Module):
 
     def __init__(self, count: int, fan_in: int, fan_out: int) -> None:
         super().__init__()
+        self.fan_in = fan_in
         self.weight = nn.Parameter((2 * torch.rand(count, fan_in, fan_out) - 1) / math.sqrt(fan_in))
         self.bias = nn.Parameter(torch.zeros(count, 1, fan_out))
 
@@ -31,12 +32,14 @@ class Critics(nn.Module):
 
     def __init__(self, mean: Array, deviation: Array, actor: Actor, config: Config) -> None:
         super().__init__()
-        self._head, self._layer_norm, space = actor.head, config.layer_norm, actor.space
+        self._head, self._layer_norm, self._width = actor.head, config.layer_norm, len(mean)
         self._one_by_one = config.hidden_size >= WIDE and not config.layer_norm and AVAILABLE
-        shift = np.append(-mean / deviation, np.zeros(space.n_features, np.float32))
+        shift = np.append(-mean / deviation, np.zeros(len(actor.head.features), np.float32))
         self.register_buffer("shift", torch.tensor(shift))
-        self.register_buffer("gain", 1 / torch.tensor(np.append(deviation, space.scale[: space.n_features])))
-        sizes = [len(self.shift), config.hidden_size, config.hidden_size, space.n_values]
+        self.register_buffer(
+            "gain", 1 / torch.tensor(np.append(deviation, actor.scale.numpy(force=True)[actor.head.features]))
+        )
+        sizes = [len(self.shift), config.hidden_size, config.hidden_size, actor.head.n_values]
         self.layers = [Stacked(config.critics, fan_in, fan_out) for fan_in, fan_out in pairwise(sizes)]
         self._registered = nn.ModuleList(self.layers)
         self.to(actor.device)
@@ -47,6 +50,7 @@ class Critics(nn.Module):
             (layer.weight, layer.bias) if only is None else (layer.weight.data[only], layer.bias.data[only])
             for layer in self.layers
         ]
+        observations = observations if observations.shape[1] == self._width else observations[:, : self._width]
         x = torch.addcmul(self.shift, self._head.joined(observations, actions), self.gain)
         if self._one_by_one and x.is_cpu:
             critics = zip(*(zip(weight, bias, strict=True) for weight, bias in layers), strict=True)

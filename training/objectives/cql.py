@@ -29,8 +29,12 @@ _LOG_SIGMA_LIMITS = -20, 2
 class CQL(Objective):
     def __init__(self, actor: Actor, config: Config) -> None:
         super().__init__(actor, config)
-        if "gaussian" not in actor.space.explorations:
+        if actor.policy.spec.spaces.components or not actor.space.n_features:
             raise BadInput("The presets gcql and rlpd need continuous actions.")
+        if actor.policy.spec.stateful or not actor.network.ends_in_its_head:
+            raise BadInput(
+                "The presets gcql and rlpd need a graph with no state, whose action follows from its last layer."
+            )
         actions, features = actor.layers[-1].weight.shape
         self.log_sigma = nn.Linear(features, actions, device=actor.device)
         nn.init.zeros_(self.log_sigma.weight)
@@ -39,14 +43,14 @@ class CQL(Objective):
 
     def sample(self, actor: Actor, observations: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
         """Actions [count × rows, size], with Gaussian noise before the output mapping, and their log densities."""
-        features = actor.features(observations)
+        features = actor.network.features(observations)
         log_sigma = self.log_sigma(features).clamp(*_LOG_SIGMA_LIMITS)
         noise = torch.randn(count, *log_sigma.shape, device=actor.device)
         outputs = actor.layers[-1](features) + log_sigma.exp() * noise
         log_probs = -0.5 * noise.square() - log_sigma - 0.5 * math.log(2 * math.pi)
-        if actor.squashes:  # log(1 − tanh²u), in a form that does not underflow
+        if actor.network.squashes:  # log(1 − tanh²u), in a form that does not underflow
             log_probs = log_probs - 2 * (math.log(2) - outputs - nn.functional.softplus(-2 * outputs))
-        return actor.mapped(outputs.flatten(0, 1)), log_probs.sum(dim=2).flatten()
+        return actor.head.action(actor.network.mapped(outputs.flatten(0, 1))), log_probs.sum(dim=2).flatten()
 
     def next_values(self, networks: Networks, observations: Tensor) -> Tensor:
         actions, _ = self.sample(networks.actor, observations)
@@ -86,7 +90,7 @@ class _Sampler:
     def advance(
         self, observations: Array, masks: Array | None, states: Array | None, noise: Noise | None
     ) -> tuple[Distribution, Array, Array]:
-        rows = torch.tensor(observations.reshape(len(observations), -1), dtype=torch.float32, device=self._actor.device)
+        rows = self._actor.rows_for(observations)
         actions = self._objective.sample(self._actor, rows)[0].numpy(force=True)
         shaped = actions.reshape(-1, *self._actor.policy.spec.spaces.action_shape)
         faults = np.asarray(~np.isfinite(actions).all(axis=1))

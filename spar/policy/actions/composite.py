@@ -52,7 +52,7 @@ class Composite(ActionSpace):
         super().__init__(spaces)
         own = list(leaves_of(spaces))
         kinds = kinds * len(own) if len(kinds) == 1 else kinds or tuple(_usual(leaf).name for leaf in own)
-        self._leaves = leaves = [_LEAVES[kind](leaf) for kind, leaf in zip(kinds, own, strict=True)]
+        self.leaves = leaves = [_LEAVES[kind](leaf) for kind, leaf in zip(kinds, own, strict=True)]
         self._outputs = _slices(math.prod(leaf.output_shape) for leaf in leaves)
         self._actions = _slices(math.prod(leaf.spaces.action_shape) for leaf in leaves)
         self._masks = _slices(leaf.mask_size or 0 for leaf in leaves)
@@ -68,7 +68,7 @@ class Composite(ActionSpace):
 
     @property
     def output_kind(self) -> str:
-        kinds = [leaf.name for leaf in self._leaves]
+        kinds = [leaf.name for leaf in self.leaves]
         return " ".join([self.name, *(kinds if len(set(kinds)) > 1 else kinds[:1])])
 
     @staticmethod
@@ -137,16 +137,16 @@ class Composite(ActionSpace):
 
     def check_exploration(self, kind: ExplorationKind, scale: float) -> None:
         super().check_exploration(kind, scale)
-        for leaf in self._leaves:
+        for leaf in self.leaves:
             leaf.check_exploration(_explored(leaf, kind), scale)
 
     def chooser(self, exploration: ExplorationKind, scale: float, dtype: np.dtype[Any]) -> Chooser:
-        choosers = [leaf.chooser(_explored(leaf, exploration), scale, dtype) for leaf in self._leaves]
+        choosers = [leaf.chooser(_explored(leaf, exploration), scale, dtype) for leaf in self.leaves]
 
         def choose(outputs: Array, masks: Array | None) -> tuple[Distribution, Array]:
             results = [
                 own(outputs[:, at].reshape(len(outputs), *leaf.output_shape), None if masks is None else masks[:, mask])
-                for own, leaf, at, mask in zip(choosers, self._leaves, self._outputs, self._masks, strict=True)
+                for own, leaf, at, mask in zip(choosers, self.leaves, self._outputs, self._masks, strict=True)
             ]
             return Independent([part for part, _ in results], self), np.any([faults for _, faults in results], axis=0)
 
@@ -157,7 +157,7 @@ class Composite(ActionSpace):
 
     def export(self, graph: "Builder", output: str, dtype: np.dtype[Any], mask: Callable[[], str]) -> str:
         rows, results = graph.reshape(output, -1, *self.output_shape), []
-        for leaf, at, masked in zip(self._leaves, self._outputs, self._masks, strict=True):
+        for leaf, at, masked in zip(self.leaves, self._outputs, self._masks, strict=True):
             own = graph.reshape(graph.columns(rows, range(at.start, at.stop)), -1, *leaf.output_shape)
             own = leaf.export(graph, own, dtype, lambda m=masked: graph.columns(mask(), range(m.start, m.stop))) or own  # type: ignore[misc]
             flat = graph.reshape(own, -1, math.prod(leaf.spaces.action_shape))
@@ -165,7 +165,7 @@ class Composite(ActionSpace):
         return graph.add("Concat", *results, axis=1)
 
     def distance(self, actions: Array, others: Array) -> float:
-        return max(map(lambda leaf, a, b: leaf.distance(a, b), self._leaves, self.split(actions), self.split(others)))
+        return max(map(lambda leaf, a, b: leaf.distance(a, b), self.leaves, self.split(actions), self.split(others)))
 
     def require_propensities(self, explores: bool) -> None:
         self._leading.require_propensities(explores)
@@ -203,7 +203,7 @@ class Composite(ActionSpace):
 
     def _with_leaves(self, actions: Array, typed: bool = True) -> Iterator[tuple[ActionSpace, Array]]:
         rows = actions.reshape(len(actions), self._actions[-1].stop)
-        for leaf, at in zip(self._leaves, self._actions, strict=True):
+        for leaf, at in zip(self.leaves, self._actions, strict=True):
             own = rows[:, at].reshape(len(rows), *leaf.spaces.action_shape)
             yield leaf, own.astype(leaf.dtype) if typed else own
 

@@ -17,7 +17,7 @@ from spar.training.networks.adam import Adam
 from spar.training.networks.critics import Critics
 from spar.training.networks.resets import apply_reset
 from spar.training.onnx.initial_graph import initial_graph
-from spar.training.onnx.to_torch import clip
+from spar.training.onnx.operators import clip
 from spar.training.replay import Replay
 from tests import tasks
 from tests.rig import policy_of
@@ -120,7 +120,7 @@ NORMALISER = ("Sub", [5, -100, 0]), ("Div", [2, 30, 0.01])
     [
         ([("MatMul", WEIGHT), ("Add", [1, 2]), ("LeakyRelu",), ("MatMul", np.eye(2)), ("Min", 2.4)], "converted"),
         ([("Clip", -1, 1), ("Gemm", WEIGHT), ("Elu",), ("Softplus",), ("Mul", 3)], "converted"),
-        ([("MatMul", WEIGHT), ("Sin",), ("Add", [1, 2.2])], "distilled"),
+        ([("MatMul", WEIGHT), ("Atan",), ("Add", [1, 2.2])], "distilled"),
     ],
 )
 def test_a_policy_is_converted_or_else_distilled_and_acts_the_same(replay, monkeypatch, steps, how):
