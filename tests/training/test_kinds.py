@@ -60,7 +60,7 @@ def test_branches_switches_parts_and_chunks(tmp_path, kind, output, width, body)
     workspace = rig.make_workspace(tmp_path, model, {"task": task}, policy=policy, training=QUICK)
     _, candidate = first_candidate(workspace)
     assert candidate.spec == workspace.policy(1).spec
-    assert worth(workspace, workspace.policy(1)) < 0.6 < 0.7 < worth(workspace, candidate)
+    assert worth(workspace, candidate) > worth(workspace, workspace.policy(1)) + 0.15
 
 
 def ranker(form):
