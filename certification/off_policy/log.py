@@ -77,7 +77,7 @@ class Log:
         while first < len(self):
             widths = np.maximum.accumulate(np.maximum(self.lengths[first : first + cells], 1))
             count = max(1, int((widths * np.arange(1, len(widths) + 1) <= cells).sum()))
-            yield self[first : first + count]
+            yield self if count == len(self) else self[first : first + count]
             first += count
 
     @cached_property
@@ -90,7 +90,12 @@ class Log:
         return np.asarray(np.arange(len(self.rewards)) - np.repeat(self._starts[:-1], self.lengths))
 
     def under(self, runner: Runner, rows: Array | slice = _ALL) -> tuple[Distribution, Array]:
-        """How a policy would have acted at these steps, and where it is at fault."""
+        """How a policy would have acted at these steps, and where it is at fault. Each question runs it only once."""
+        if (key := (runner, np.arange(len(self.rewards))[rows].tobytes())) not in self._answers:
+            self._answers[key] = self._under(runner, rows)
+        return self._answers[key]
+
+    def _under(self, runner: Runner, rows: Array | slice) -> tuple[Distribution, Array]:
         states = np.zeros((len(self.rewards), runner.graph.state_size), np.float32)
 
         def advance(at: Array | slice) -> tuple[Distribution, Array, Array]:
@@ -105,6 +110,10 @@ class Log:
         table = np.full(self.taken.shape, fill, np.float64)
         table[self.taken] = column
         return table
+
+    @cached_property
+    def _answers(self) -> dict[tuple[Runner, bytes], tuple[Distribution, Array]]:
+        return {}
 
     @cached_property
     def _starts(self) -> Array:
