@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,12 @@ def _own_environment(monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.chdir(rig.ROOT)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_coins(request):
+    """A split in this process draws from it. Early bad luck may stop even a good canary, at a stated risk."""
+    random.seed(request.node.name)
 
 
 @pytest.fixture
