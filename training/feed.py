@@ -17,6 +17,7 @@ from spar.joining.checkpoint import EPISODES
 from spar.joining.joined import Cursor
 from spar.joining.outcomes import SCORED, Outcomes, reported
 from spar.policy.actions import action_space
+from spar.policy.actions.slates import position_metric
 from spar.policy.runner import Runner
 from spar.policy.spec import Policy, Spec
 from spar.simulation import seeds
@@ -25,7 +26,7 @@ from spar.simulation.rollouts import Simulators
 from spar.simulation.rounds import Rounds, open_simulator
 from spar.task import Requirements
 from spar.training.config import Config
-from spar.training.plain import POSITION, plain_episodes
+from spar.training.plain import plain_episodes
 from spar.training.replay import Replay
 from spar.workspace import Workspace
 
@@ -93,7 +94,7 @@ class Feed:
         rewards = np.where(np.isnan(episodes.rewards), np.repeat(worst, episodes.lengths), episodes.rewards)
         limits = task.reward_range or (task.horizon == 1 and task.return_range) or (-np.inf, np.inf)
         terminal = episodes.terminated | ((outcomes.decision | (task.horizon == 1)) & outcomes.ended)
-        positions = (f"{POSITION}_{at}" for at in range(self._spec.spaces.slate_size or 0))
+        positions = map(position_metric, range(self._spec.spaces.slate_size or 0))
         metrics = {name: reported(rows, name) for name in positions}
         return replace(episodes, rewards=np.clip(rewards, *limits), terminated=terminal, metrics=metrics)
 

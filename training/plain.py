@@ -20,6 +20,7 @@ from spar.features import batch_of, objects
 from spar.policy.actions.composite import BARE
 from spar.policy.actions.continuous import Continuous
 from spar.policy.actions.discrete import Discrete, Indexed
+from spar.policy.actions.slates import position_metric
 from spar.policy.editing import Builder, editable, set_output
 from spar.policy.graph import open_session
 from spar.policy.probing import example_observations
@@ -90,7 +91,7 @@ def _as_choices(episodes: Episodes, spec: Spec) -> Episodes:
     slates = episodes.actions.reshape(len(episodes.rewards), -1).astype(int)
     filled, named = slates >= 0, np.zeros(slates.shape)
     for at in range(slates.shape[1]):
-        if (own := episodes.metrics.get(f"{POSITION}_{at}")) is not None:
+        if (own := episodes.metrics.get(position_metric(at))) is not None:
             named[:, at] = np.repeat(np.nan_to_num(own) * (episodes.lengths == 1), episodes.lengths)
     (steps, positions), counts = np.nonzero(filled), filled.sum(axis=1)
     rewards = named[filled] + (episodes.rewards - (named * filled).sum(axis=1))[steps] / counts[steps]

@@ -58,8 +58,8 @@ def predictor(rows: Table, outcomes: Array) -> Callable[[Table], Array]:
     """Predicts a return from the first observation, which comes before the coin."""
     if not len(rows):
         return lambda others: np.zeros(len(others))
-    model = regression(_first_observations(rows), outcomes["low"])
-    width = _first_observations(rows).shape[1]
+    inputs = _first_observations(rows)
+    model, width = regression(inputs, outcomes["low"]), inputs.shape[1]
     return lambda others: model(own if (own := _first_observations(others)).size else np.zeros((len(others), width)))
 
 

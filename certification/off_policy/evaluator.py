@@ -77,8 +77,8 @@ class Evaluator:
         options = [option("importance_sampling", 0, held_out)]
         options += [option("doubly_robust", part * (high - low), held_out) for part in _MARGINS]
         # All estimate the same means. Compare them at common ones, so that the lowest variance wins and not luck.
-        columns = ("low", "lift") if asked else ("low",)
-        _, steadiest = min(options, key=lambda own: own[1][columns[-1]].var())
+        column = "lift" if asked else "low"
+        _, steadiest = min(options, key=lambda own: own[1][column].var())
         costs = []
         for own, pilot in options:
             floor = None if own.floor is None else own.floor + pilot["low"].mean() - steadiest["low"].mean()
@@ -86,7 +86,7 @@ class Evaluator:
             if asked:
                 pilot["lift"] += max(steadiest["lift"].mean(), 0) - pilot["lift"].mean()
                 own = asked.sized(own, pilot, baseline)
-            costs.append((episodes_to_pass(own, pilot), pilot[columns[-1]].var()))
+            costs.append((episodes_to_pass(own, pilot), pilot[column].var()))
         return options[best] if (best := costs.index(min(costs))) else plain
 
     def fit(self, earlier: Log) -> None:

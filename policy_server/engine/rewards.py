@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from spar.experience import ExperienceWriter
+from spar.policy.actions.slates import position_metric
 from spar.policy_server.engine.counters import ENDS, LATE_REWARDS, LOST, TOO_LATE, Counts
 from spar.policy_server.engine.deployment import Deployment
 from spar.policy_server.engine.episode_table import ENDED, OWED, RETRIED, EpisodeTable
@@ -131,5 +132,5 @@ class Rewards:
             if position is not None:
                 if position >= (size or 0):
                     raise Invalid(f"position: must be from 0 to {size - 1}" if size else "position: needs slates", row)
-                result[row] = {**(result[row] or {}), f"position_{position}": values[row]}
+                result[row] = {**(result[row] or {}), position_metric(position): values[row]}
         return result

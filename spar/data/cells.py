@@ -176,7 +176,6 @@ def as_array(column: Any) -> Array:
         if len(lengths) != 1 or lengths[0] is None:
             break
         values, shape = values.flatten(), [*shape, lengths[0]]
-    kind = values.type
-    if not values.null_count and (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
+    if not values.null_count and is_number(values):
         return np.asarray(values.to_numpy(zero_copy_only=False).reshape(shape))
     return np.fromiter(column.to_pylist(), object, len(column))

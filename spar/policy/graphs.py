@@ -54,13 +54,11 @@ class FeatureGraph(Graph):
         return _padded(outputs, rows.masks), states
 
 
-class ItemGraph(Graph):
+class ItemGraph(FeatureGraph):
     """The graph scores one item in each row. The features of the request itself are repeated for each item."""
 
     def __init__(self, session: Session, mapping: Mapping, spaces: Spaces) -> None:
         super().__init__(session, mapping, spaces)
-        features = {feature.name: feature for feature in spaces.features}
-        self._features = {name: features[key] for name, key in zip(mapping.inputs, mapping.taken, strict=True)}
         self._fixed_batch = session.inputs[next(n for n, own in self._features.items() if own.ragged)].shape[0]
 
     def run(self, rows: Rows) -> tuple[Array, Array]:

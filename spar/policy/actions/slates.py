@@ -24,6 +24,11 @@ EMPTY, UNKNOWN = -1, -2
 _SAMPLED_SLATES = 8
 
 
+def position_metric(position: int) -> str:
+    """The metric that keeps the reward of a slate's position."""
+    return f"position_{position}"
+
+
 @dataclass
 class Ranking:
     """Each position in turn is a choice among what is left. With a softmax that is the Plackett–Luce distribution."""
@@ -150,6 +155,3 @@ class Slate(Discrete):
             labels = self.label_array
             return graph.add("Gather", np.insert(labels, 0, "" if self.has_texts else EMPTY), counted)
         return graph.add("Sub", counted, np.int64(1))
-
-    def distance(self, actions: Array, others: Array) -> float:
-        return float(np.mean(actions != others))
